@@ -1,0 +1,1 @@
+"""Timings beside the peers, and what the compiler makes of the kernels."""

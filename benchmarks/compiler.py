@@ -1,0 +1,188 @@
+"""Compile the kernels for a GPU that is not there, exactly as they would be launched.
+
+    python -m benchmarks.compiler --targets sm90 --dims 128
+
+It needs a process without TRITON_INTERPRET, and replaces parts of Triton's private API.
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import itertools
+import json
+import re
+import subprocess
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import tvai_mca
+from tvai_mca import ops
+from tvai_mca.kernels import configs, launch
+from tvai_mca.plan import Call
+
+# Bytes of shared memory that one program may use.
+TARGETS = {
+    "sm80": 166_912,
+    "sm86": 101_376,
+    "sm89": 101_376,
+    "sm90": 232_448,
+    "sm100": 232_448,
+    "sm120": 101_376,
+    "gfx942": 65_536,
+}
+PASSES = ("prefill", "decode", "twin", "training")
+FEATURES = ("boost", "mca", "rope")
+
+
+@dataclasses.dataclass(frozen=True)
+class Loop:
+    """Static instruction counts of one innermost loop that multiplies matrices."""
+
+    instructions: int
+    spills: int
+    hgmma: int
+    async_copies: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """One compiled kernel. Registers and loops are read for NVIDIA targets only."""
+
+    kernel: str
+    shared_bytes: int
+    registers: int = 0
+    serialised: bool = False
+    loops: tuple[Loop, ...] = ()
+
+
+@contextlib.contextmanager
+def compile_only(target: str) -> Iterator[list[Any]]:
+    """Turn launches on CPU tensors into compilations for `target`, and collect the kernels."""
+    if target.startswith("gfx"):
+        gpu, kind = GPUTarget("hip", target, 64), "amd"
+    else:
+        arch = int(target.removeprefix("sm"))
+        gpu, kind = GPUTarget("cuda", arch, 32), configs.gpu_kind(divmod(arch, 10))
+    driver = mock.Mock(get_current_target=lambda: gpu, get_current_device=lambda: target)
+    kernels: list[Any] = []
+    run = triton.JITFunction.run
+
+    def warm_up(function: Any, *args: Any, **options: Any) -> None:
+        kernels.append(run(function, *args, **options | {"warmup": True}))
+
+    with (
+        mock.patch.object(triton.runtime.driver, "_active", driver),
+        mock.patch.object(triton.JITFunction, "run", warm_up),
+        mock.patch.object(configs, "gpu", lambda device: configs.Gpu(kind, 132)),
+        mock.patch.object(launch, "INTERPRETED", True),
+    ):
+        yield kernels
+
+
+def run_pass(
+    name: str, dtype: torch.dtype, dim: int, features: list[str], n_keys: int = 640
+) -> None:
+    """Call the operator as one layer of a model with grouped heads would."""
+    n_queries = {"decode": 1, "twin": 2}.get(name, n_keys)
+    training = name == "training"
+    q, k, v = (
+        torch.zeros(1, heads, length, dim, dtype=dtype, requires_grad=training)
+        for heads, length in ((8, n_queries), (2, n_keys), (2, n_keys))
+    )
+    boost, positions = "boost" in features, torch.arange(n_keys)[None]
+    layout = tvai_mca.Layout(
+        segments=torch.tensor([[[1, n_keys // 2], [n_keys // 2, n_keys]]]) if boost else None,
+        positions=positions.flip(1) if "mca" in features else None,
+    )
+    gains = torch.rand(2) if boost else None
+    if name == "twin":
+        plan = layout.plan(1, n_queries, n_keys, q.device)
+        ops.attend(Call(q, k, v, plan, 0.1, gains, tail_k=k, tail_v=v), "triton")
+        return
+    angles = torch.zeros(1, n_keys, dim)
+    rotary = (angles, angles) if "rope" in features else None
+    out = tvai_mca.attention(q, k, v, layout, gains, rotary, backend="triton")
+    if training:
+        out.backward(torch.zeros_like(out))
+
+
+def inspect(kernel: Any) -> Report:
+    """Read a kernel's resources and loops from the assembler and the disassembler."""
+    if "cubin" not in kernel.asm:
+        return Report(kernel.name, kernel.metadata.shared)
+    tools = triton.knobs.nvidia
+    arch = re.findall(r"\.target (\w+)", kernel.asm["ptx"])[0]
+    ptxas = tools.ptxas_blackwell if kernel.metadata.target.arch >= 100 else tools.ptxas
+    with tempfile.TemporaryDirectory() as folder:
+        ptx, cubin = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
+        cubin.write_bytes(kernel.asm["cubin"])
+        usage = _run(tools.cuobjdump.path, "-res-usage", cubin)
+        listing = _run(tools.cuobjdump.path, "-sass", cubin)
+        log = ""
+        if "wgmma" in kernel.asm["ptx"]:  # only the assembler's log tells of serialisation
+            ptx.write_text(kernel.asm["ptx"])
+            log = _run(ptxas.path, "-v", f"--gpu-name={arch}", ptx, "-o", cubin)
+    registers = int(re.findall(r"REG:(\d+)", usage)[0])
+    loops = tuple(_loops(listing))
+    return Report(kernel.name, kernel.metadata.shared, registers, "serialized" in log, loops)
+
+
+def _run(*command: str | Path) -> str:
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    return done.stdout + done.stderr
+
+
+def _loops(listing: str) -> Iterator[Loop]:
+    pattern = r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+\s+)?(\w+)([^;]*);"
+    code = [(int(at, 16), opcode, rest) for at, opcode, rest in re.findall(pattern, listing)]
+    end = max(at for at, opcode, _ in code if opcode == "EXIT")  # retry stubs come after it
+    covered = -1
+    for at, opcode, rest in code:
+        jump = re.search(r"0x([0-9a-f]+)", rest) if opcode == "BRA" else None
+        if jump and covered < int(jump[1], 16) < at < end:
+            body = Counter(other for place, other, _ in code if int(jump[1], 16) <= place <= at)
+            if any("MMA" in other for other in body):
+                covered = at
+                yield Loop(body.total(), body["LDL"] + body["STL"], body["HGMMA"], body["LDGSTS"])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--targets", nargs="+", choices=TARGETS, default=["sm90"])
+    parser.add_argument("--dtypes", nargs="+", default=["bfloat16"])
+    parser.add_argument("--dims", nargs="+", type=int, default=[64, 128])
+    parser.add_argument("--passes", nargs="+", choices=PASSES, default=PASSES)
+    parser.add_argument("--features", nargs="*", choices=FEATURES, default=["boost"])
+    parser.add_argument("--json", action="store_true", help="print one JSON object per kernel")
+    options = parser.parse_args()
+    for target, dtype, dim, name in itertools.product(
+        options.targets, options.dtypes, options.dims, options.passes
+    ):
+        with compile_only(target) as kernels:
+            run_pass(name, getattr(torch, dtype), dim, options.features)
+        for report in map(inspect, dict.fromkeys(kernels)):
+            if options.json:
+                case = {"target": target, "dtype": dtype, "dim": dim, "pass": name}
+                print(json.dumps(case | dataclasses.asdict(report)))
+                continue
+            loops = " ".join(
+                f"{loop.instructions}" + (f"({loop.spills} spills)" if loop.spills else "")
+                for loop in report.loops
+            )
+            print(
+                f"{target:6} {dtype:8} D={dim:<3} {name:8} {report.kernel:14} "
+                f"shared={report.shared_bytes:<6} registers={report.registers:<3} "
+                f"loops: {loops or '-'}{' wgmma serialised' if report.serialised else ''}"
+            )
+
+
+if __name__ == "__main__":
+    main()

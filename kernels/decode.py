@@ -1,0 +1,123 @@
+"""The decode kernels: a few queries, with the keys split across programs.
+
+All the queries of all the heads that share a key head sit in one tile, so each key is read once.
+That includes both branches of contrastive decoding. Lengths come from the plan, on the device.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tvai_mca.kernels.configs import MAX_SPLITS, count_splits, specify
+from tvai_mca.kernels.memory import store_tile, strided
+from tvai_mca.kernels.rope import Rotary, load_rotated, table
+from tvai_mca.kernels.schedule import key_span
+from tvai_mca.kernels.score import LOG2_E
+from tvai_mca.kernels.softmax import LOWEST, Softmax, empty_softmax, finish_softmax
+from tvai_mca.kernels.step import Keys, Queries, attend
+from tvai_mca.kernels.tables import SIZES, Rows, Tables, load_forks, load_rows, table_arguments
+from tvai_mca.plan import Call
+
+_MAX_SPLITS = tl.constexpr(MAX_SPLITS)
+# A partial result is block_d values, then peak and total, padded to keep the values aligned.
+_EXTRA = tl.constexpr(4)
+
+
+@triton.jit(
+    do_not_specialize=[*SIZES, "n_keys", "n_splits"], do_not_specialize_on_alignment=["gains"]
+)
+def decode_kernel(
+    q, k, v, tail_k, tail_v, out, partials, cos, sin, scale, n_keys, n_splits,
+    plan, gains, n_queries, n_slots, gains_stride,
+    SPEC: tl.constexpr,
+):  # fmt: skip
+    KV_HEADS: tl.constexpr = SPEC.heads // SPEC.group
+    batch, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
+    split = tl.program_id(1)
+    packed = tl.program_id(2) * SPEC.block_m + tl.arange(0, SPEC.block_m)
+    index, head = packed // SPEC.group, kv_head * SPEC.group + packed % SPEC.group
+    valid = index < n_queries
+    tables = Tables(batch, plan, gains, n_queries, n_slots, gains_stride)
+    rows = load_rows(tables, index, valid)
+    q_tile = load_rotated(q, batch, head, index, valid, Rotary(cos, sin, n_keys - n_queries), SPEC)
+
+    # Each split takes an equal run of the shared tiles followed by the tail's tiles.
+    forks = rows.stop if tail_k is None else load_forks(tables, index, valid)
+    shared, tail = key_span(rows.start, forks), key_span(forks, rows.stop)
+    n_shared = tl.cdiv(shared.stop - shared.start, SPEC.block_n)
+    n_tail = 0 if tail_k is None else tl.cdiv(tail.stop - tail.start, SPEC.block_n)
+    run = tl.cdiv(n_shared + n_tail, n_splits)
+
+    queries = Queries(q_tile, Rows(index, rows.start, forks, rows.boosted), scale * LOG2_E)
+    keys = Keys(k, v, kv_head, tables, Rotary(cos, sin, 0), None)
+    state = _attend_run(empty_softmax(SPEC), (queries, keys), shared, split * run, run, SPEC)
+    if tail_k is not None:
+        own = Queries(q_tile, Rows(index, forks, rows.stop, rows.boosted), queries.scale)
+        own_keys = Keys(tail_k, tail_v, kv_head, tables, Rotary(None, None, 0), tail.start)
+        state = _attend_run(state, (own, own_keys), tail, split * run - n_shared, run, SPEC)
+
+    if partials is None:
+        out_tile, _ = finish_softmax(state, rows.start < rows.stop)
+        store_tile(out, batch, head, index, valid, out_tile, SPEC)
+    else:
+        row = (batch.to(tl.int64) * SPEC.heads + head) * n_queries + index
+        record = partials + (row * n_splits + split) * (SPEC.block_d + _EXTRA)
+        tl.store(record[:, None] + tl.arange(0, SPEC.block_d), state.values, valid[:, None])
+        tl.store(record + SPEC.block_d, state.peak, valid)
+        tl.store(record + SPEC.block_d + 1, state.total, valid)
+
+
+@triton.jit
+def _attend_run(state, context, span, first, count, SPEC: tl.constexpr):
+    """Attend to those of tiles [first, first + count) that lie in `span`."""
+    start = span.start + tl.maximum(first, 0) * SPEC.block_n
+    stop = tl.minimum(span.start + (first + count) * SPEC.block_n, span.stop)
+    for base in range(start, stop, SPEC.block_n):
+        slots = base + tl.arange(0, SPEC.block_n)
+        state = attend(state, context, slots, slots < stop, context[1].tables.gains is not None, SPEC)
+    return state
+
+
+@triton.jit(do_not_specialize=["n_queries", "n_splits"])
+def merge_kernel(partials, out, n_queries, n_splits, SPEC: tl.constexpr):
+    row = tl.program_id(0)
+    splits = tl.arange(0, _MAX_SPLITS)
+    valid = splits < n_splits
+    record = partials + (row.to(tl.int64) * n_splits + splits) * (SPEC.block_d + _EXTRA)
+    values = tl.load(record[:, None] + tl.arange(0, SPEC.block_d), valid[:, None], other=0.0)
+    peaks = tl.load(record + SPEC.block_d, valid, other=LOWEST)
+    totals = tl.load(record + SPEC.block_d + 1, valid, other=0.0)
+
+    peak = tl.max(peaks, axis=0, keep_dims=True)
+    decay = tl.exp2(peaks - peak)
+    total = tl.sum(totals * decay, axis=0, keep_dims=True)
+    merged = Softmax(peak, total, tl.sum(values * decay[:, None], axis=0, keep_dims=True))
+    out_tile, _ = finish_softmax(merged, total != 0)
+    query, head = row % n_queries + tl.arange(0, 1), row // n_queries
+    store_tile(out, head // SPEC.heads, head % SPEC.heads, query, query >= 0, out_tile, SPEC)
+
+
+def decode(call: Call) -> Tensor:
+    """Return the output for a call of at most `DECODE_QUERIES` queries."""
+    q, k, v, cos, sin = call.q, call.k, call.v, call.cos, call.sin
+    batch, heads, n_queries, _ = q.shape
+    _, kv_heads, n_keys, _ = k.shape
+    out = torch.empty_like(q)
+    spec, tiles = specify("decode", q, k, v, out, call.tail_k, call.tail_v, cos=cos, sin=sin)
+    row_tiles = tiles.count_m(n_queries * heads // kv_heads)
+    n_splits = count_splits(q.device, batch * kv_heads * row_tiles, tiles.count_n(n_keys))
+    n_rows, partials = batch * heads * n_queries, None
+    if n_splits > 1:
+        size = n_rows * n_splits * (spec.block_d.value + _EXTRA.value)
+        partials = q.new_empty(size, dtype=torch.float32)
+    target = strided(out)
+    decode_kernel[(batch * kv_heads, n_splits, row_tiles)](
+        strided(q), strided(k), strided(v), strided(call.tail_k), strided(call.tail_v),
+        target, partials, table(cos), table(sin), call.scale, n_keys, n_splits,
+        *table_arguments(call.plan, call.gains), spec,
+        num_warps=tiles.warps, num_stages=tiles.stages,
+    )  # fmt: skip
+    if n_splits > 1:
+        merge_kernel[(n_rows,)](partials, target, n_queries, n_splits, spec)
+    return out

@@ -1,0 +1,58 @@
+"""The prefill kernel: one program per tile of queries."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tvai_mca.kernels.configs import specify
+from tvai_mca.kernels.memory import store_tile, strided
+from tvai_mca.kernels.rope import Rotary, load_rotated, rotate, table
+from tvai_mca.kernels.schedule import locate, walk_keys
+from tvai_mca.kernels.score import LOG2_E
+from tvai_mca.kernels.softmax import empty_softmax, finish_softmax
+from tvai_mca.kernels.step import Keys, Queries, attend
+from tvai_mca.kernels.tables import SIZES, Tables, load_rows, row_statistic, table_arguments
+from tvai_mca.plan import Call
+
+
+@triton.jit(do_not_specialize=[*SIZES, "n_keys"], do_not_specialize_on_alignment=["gains"])
+def forward_kernel(
+    q, k, v, out, lse, cos, sin, scale, n_keys,
+    plan, gains, n_queries, n_slots, gains_stride,
+    SPEC: tl.constexpr,
+):  # fmt: skip
+    n_tiles = tl.cdiv(n_queries, SPEC.block_m)
+    batch, head, tile = locate(n_tiles, SPEC.heads)
+    tables = Tables(batch, plan, gains, n_queries, n_slots, gains_stride)
+    index = (n_tiles - 1 - tile) * SPEC.block_m + tl.arange(0, SPEC.block_m)  # longest first
+    valid = index < n_queries
+    rows = load_rows(tables, index, valid)
+
+    rotary = Rotary(cos, sin, n_keys - n_queries)
+    q_tile = load_rotated(q, batch, head, rows.query, valid, rotary, SPEC)
+    queries = Queries(q_tile, rows, scale * LOG2_E)
+    keys = Keys(k, v, head // SPEC.group, tables, Rotary(None, None, 0), None)
+    state = walk_keys(attend, empty_softmax(SPEC), (queries, keys), tables, rows, SPEC)
+
+    out_tile, row_lse = finish_softmax(state, rows.start < rows.stop)
+    store_tile(out, batch, head, rows.query, valid, out_tile, SPEC)
+    if lse is not None:
+        tl.store(row_statistic(lse, tables, head, index, SPEC), row_lse, valid)
+
+
+def prefill(call: Call, lse: Tensor | None) -> Tensor:
+    """Return the output, and fill `lse` (B, H, Lq) if it is given."""
+    q, k, v, cos, sin = call.q, call.k, call.v, call.cos, call.sin
+    batch, heads, n_queries, _ = q.shape
+    if cos is not None and sin is not None:
+        k = rotate(k, cos, sin)  # once, where the loop would do it for every tile of queries
+    out = torch.empty_like(q)
+    spec, tiles = specify("forward", q, k, v, out, cos=cos, sin=sin)
+    forward_kernel[(batch * heads * tiles.count_m(n_queries),)](
+        strided(q), strided(k), strided(v), strided(out), lse,
+        table(cos), table(sin), call.scale, k.shape[2],
+        *table_arguments(call.plan, call.gains), spec,
+        num_warps=tiles.warps, num_stages=tiles.stages,
+    )  # fmt: skip
+    return out

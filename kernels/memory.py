@@ -1,0 +1,69 @@
+"""How kernels address tensors: any strides, 64-bit offsets, head sizes padded to a power of two."""
+
+import math
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+
+class Strided(NamedTuple):
+    """A (batch, head, token, dim) tensor as one kernel argument."""
+
+    data: Any
+    batch: Any
+    head: Any
+    token: Any
+    dim: Any
+
+
+def strided(tensor: Tensor | None) -> Strided | None:
+    return None if tensor is None else Strided(tensor, *tensor.stride())
+
+
+def alignment(dim: int, *tensors: Tensor | None) -> int:
+    """The number of elements, up to 8, that divides the offset of every token of `tensors`.
+
+    Triton finds multiples of 16 by itself. Without this hint, a head size such as 72 would be
+    loaded one element at a time.
+    """
+    if dim % 16 == 0:
+        return 1
+    return math.gcd(8, *(s for t in tensors if t is not None for s in t.stride()[:-1]))
+
+
+@triton.jit
+def pointers(x, batch, head, tokens, dims, SPEC: tl.constexpr):
+    """Addresses of a (tokens, dims) tile. `head` is a scalar, or has one entry per token."""
+    offsets = batch.to(tl.int64) * x.batch + head.to(tl.int64) * x.head
+    offsets += tokens.to(tl.int64) * x.token
+    if SPEC.align > 1:
+        offsets = offsets // SPEC.align * SPEC.align
+    return x.data + offsets[:, None] + dims.to(tl.int64)[None, :] * x.dim
+
+
+@triton.jit
+def load_tile(x, batch, head, tokens, valid, SPEC: tl.constexpr):
+    """Load whole heads, with zeros in the padding and where not `valid` (None: all are)."""
+    dims = tl.arange(0, SPEC.block_d)
+    address = pointers(x, batch, head, tokens, dims, SPEC)
+    if valid is not None:
+        tile = tl.load(address, valid[:, None] & _in_head(dims, SPEC), other=0.0)
+    elif SPEC.dim < SPEC.block_d:
+        tile = tl.load(address, _in_head(dims, SPEC), other=0.0)
+    else:
+        tile = tl.load(address)
+    return tile
+
+
+@triton.jit
+def store_tile(x, batch, head, tokens, valid, tile, SPEC: tl.constexpr):
+    dims = tl.arange(0, SPEC.block_d)
+    address = pointers(x, batch, head, tokens, dims, SPEC)
+    tl.store(address, tile.to(x.data.dtype.element_ty), valid[:, None] & _in_head(dims, SPEC))
+
+
+@triton.jit
+def _in_head(dims, SPEC: tl.constexpr):
+    return (dims < SPEC.dim)[None, :]

@@ -1,0 +1,67 @@
+"""Rotary position embedding in transformers' rotate-half form."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tvai_mca.kernels.configs import specify
+from tvai_mca.kernels.memory import Strided, load_tile, pointers, store_tile, strided
+from tvai_mca.kernels.schedule import locate
+
+
+class Rotary(NamedTuple):
+    """The cos and sin tables, and the row in them of a tensor's first token."""
+
+    cos: Any
+    sin: Any
+    first: Any
+
+
+def table(angles: Tensor | None) -> Strided | None:
+    """A (B or 1, Lk, R) table, seen as the same for every head."""
+    if angles is None:
+        return None
+    batch, token, dim = angles.stride()
+    return Strided(angles, batch if len(angles) > 1 else 0, 0, token, dim)
+
+
+@triton.jit
+def load_rotated(x, batch, head, tokens, valid, rotary, SPEC: tl.constexpr):
+    """`load_tile`, rotated in float32 if there are tables."""
+    tile = load_tile(x, batch, head, tokens, valid, SPEC)
+    if rotary.cos is not None:
+        HALF: tl.constexpr = SPEC.rotary_dim // 2
+        dims = tl.arange(0, SPEC.block_d)
+        turns = valid[:, None] & (dims < SPEC.rotary_dim)[None, :]
+        partners = tl.where(dims < HALF, dims + HALF, dims - HALF)
+        partner = tl.load(pointers(x, batch, head, tokens, partners, SPEC), turns, other=0.0)
+        angles = rotary.first + tokens
+        cos = tl.load(pointers(rotary.cos, batch, head, angles, dims, SPEC), turns, other=0.0)
+        sin = tl.load(pointers(rotary.sin, batch, head, angles, dims, SPEC), turns, other=0.0)
+        sin = tl.where((dims < HALF)[None, :], -sin.to(tl.float32), sin.to(tl.float32))
+        turned = tile.to(tl.float32) * cos.to(tl.float32) + partner.to(tl.float32) * sin
+        tile = tl.where((dims < SPEC.rotary_dim)[None, :], turned.to(tile.dtype), tile)
+    return tile
+
+
+@triton.jit(do_not_specialize=["n_tokens"])
+def rotate_kernel(x, out, cos, sin, n_tokens, SPEC: tl.constexpr):
+    batch, head, tile = locate(tl.cdiv(n_tokens, SPEC.block_m), SPEC.heads)
+    tokens = tile * SPEC.block_m + tl.arange(0, SPEC.block_m)
+    valid = tokens < n_tokens
+    rotated = load_rotated(x, batch, head, tokens, valid, Rotary(cos, sin, 0), SPEC)
+    store_tile(out, batch, head, tokens, valid, rotated, SPEC)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotate (B, H, L, D) by tables of (B or 1, L, R)."""
+    batch, heads, n_tokens, _ = x.shape
+    out = torch.empty_like(x)
+    spec, tiles = specify("rotate", x, x, out, cos=cos, sin=sin)
+    rotate_kernel[(batch * heads * tiles.count_m(n_tokens),)](
+        strided(x), strided(out), table(cos), table(sin), n_tokens, spec, num_warps=tiles.warps
+    )
+    return out

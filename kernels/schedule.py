@@ -1,0 +1,107 @@
+"""Which tiles a program visits, and which of them need a mask."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from tvai_mca.kernels.tables import load_rows
+
+_NEVER = tl.constexpr(2**30)
+_HEADS_TOGETHER = tl.constexpr(8)
+_SCAN = tl.constexpr(1024)
+
+
+class Span(NamedTuple):
+    """A program works on [start, stop), and needs no mask in [full_start, full_stop)."""
+
+    start: Any
+    stop: Any
+    full_start: Any
+    full_stop: Any
+
+
+@triton.jit
+def locate(n_tiles, HEADS: tl.constexpr):
+    """This program's batch entry, head and tile, on a one-axis grid (the others end at 65,535).
+
+    A few heads advance through their tiles together: their keys stay in L2, and the launch ends
+    on every head's last tiles, which callers make the shortest.
+    """
+    program = tl.program_id(0)
+    n_heads = tl.num_programs(0) // n_tiles
+    head, tile = tl.swizzle2d(
+        program // n_tiles, program % n_tiles, n_heads, n_tiles, _HEADS_TOGETHER
+    )
+    return head // HEADS, head % HEADS, tile
+
+
+@triton.jit
+def key_span(start, stop):
+    """The slots that any of these rows sees, and that all see. Rows that see none do not count."""
+    live = start < stop
+    last = tl.max(tl.where(live, stop, 0))
+    first = tl.minimum(tl.min(tl.where(live, start, _NEVER)), last)
+    full_stop = tl.min(tl.where(live, stop, last))
+    return Span(first, last, tl.max(tl.where(live, start, first)), full_stop)
+
+
+@triton.jit
+def row_span(tables, first_slot, last_slot):
+    """The rows that see any of slots [first_slot, last_slot), and those that see all, unboosted."""
+    never, zero = tl.full((), _NEVER, tl.int32), tl.zeros((), tl.int32)
+    first, last, full_first, full_last, n_full = never, zero, never, zero, zero
+    for base in range(0, tables.n_queries, _SCAN):
+        index = base + tl.arange(0, _SCAN)
+        rows = load_rows(tables, index, index < tables.n_queries)
+        some = tl.maximum(rows.start, first_slot) < tl.minimum(rows.stop, last_slot)
+        full = (rows.start <= first_slot) & (rows.stop >= last_slot) & ~rows.boosted
+        first = tl.minimum(first, tl.min(tl.where(some, index, _NEVER)))
+        last = tl.maximum(last, tl.max(tl.where(some, index + 1, 0)))
+        full_first = tl.minimum(full_first, tl.min(tl.where(full, index, _NEVER)))
+        full_last = tl.maximum(full_last, tl.max(tl.where(full, index + 1, 0)))
+        n_full += tl.sum(full.to(tl.int32))
+    first = tl.minimum(first, last)
+    unbroken = n_full == full_last - full_first
+    return Span(first, last, tl.where(unbroken, full_first, first), tl.where(unbroken, full_last, 0))
+
+
+@triton.jit
+def walk(
+    STEP: tl.constexpr,
+    state,
+    context,
+    span,
+    BLOCK: tl.constexpr,
+    BOOST_FULL: tl.constexpr,
+    BOOST_EDGE: tl.constexpr,
+    SPEC: tl.constexpr,
+):
+    """Fold `STEP(state, context, index, valid, BOOST, SPEC)` over the tiles of `span`.
+
+    Tiles that need no mask run first, in a loop of their own with `valid=None`. Tiles count from
+    the span's start, so left padding costs no masked tile.
+    """
+    n_leading = tl.cdiv(span.full_start - span.start, BLOCK)
+    n_full = tl.maximum((span.full_stop - span.start) // BLOCK - n_leading, 0)
+    n_edge = tl.cdiv(span.stop - span.start, BLOCK) - n_full
+    for i in range(n_full):
+        index = span.start + (n_leading + i) * BLOCK + tl.arange(0, BLOCK)
+        state = STEP(state, context, index, None, BOOST_FULL, SPEC)
+    for i in range(n_edge):
+        index = span.start + tl.where(i < n_leading, i, i + n_full) * BLOCK + tl.arange(0, BLOCK)
+        state = STEP(state, context, index, index < span.stop, BOOST_EDGE, SPEC)
+    return state
+
+
+@triton.jit
+def walk_keys(STEP: tl.constexpr, state, context, tables, rows, SPEC: tl.constexpr):
+    """Walk the keys that `rows` see. Only a tile that holds a boosted row runs the boost."""
+    span = key_span(rows.start, rows.stop)
+    if tables.gains is None:
+        state = walk(STEP, state, context, span, SPEC.block_n, False, False, SPEC)
+    elif tl.max(rows.boosted.to(tl.int32)) > 0:
+        state = walk(STEP, state, context, span, SPEC.block_n, True, True, SPEC)
+    else:
+        state = walk(STEP, state, context, span, SPEC.block_n, False, False, SPEC)
+    return state

@@ -1,0 +1,57 @@
+"""One tile of queries against one tile of keys: the loop body that the kernels share."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from tvai_mca.kernels.memory import load_tile
+from tvai_mca.kernels.rope import load_rotated
+from tvai_mca.kernels.score import boost, mask
+from tvai_mca.kernels.softmax import dot, update_softmax
+from tvai_mca.kernels.tables import key_gains, key_tokens
+
+
+class Queries(NamedTuple):
+    """A tile of queries, their rows of the plan, and the scale times log2(e)."""
+
+    tile: Any
+    rows: Any
+    scale: Any
+
+
+class Keys(NamedTuple):
+    """One head's keys and values: in the plan's order, or, given `fork`, a tail from that slot."""
+
+    k: Any
+    v: Any
+    head: Any
+    tables: Any
+    rotary: Any
+    fork: Any
+
+
+@triton.jit
+def load_keys(keys, slots, valid, SPEC: tl.constexpr):
+    tokens = key_tokens(keys.tables, slots, valid) if keys.fork is None else slots - keys.fork
+    batch = keys.tables.batch
+    k = load_rotated(keys.k, batch, keys.head, tokens, valid, keys.rotary, SPEC)
+    return k, load_tile(keys.v, batch, keys.head, tokens, valid, SPEC)
+
+
+@triton.jit
+def modify(s, rows, tables, slots, valid, BOOST: tl.constexpr):
+    """Boost and mask a (rows, keys) tile, as far as this tile needs either."""
+    if BOOST:
+        s = boost(s, rows.boosted[:, None], key_gains(tables, slots, valid)[None, :])
+    if valid is not None:
+        s = mask(s, slots[None, :], rows.start[:, None], rows.stop[:, None])
+    return s
+
+
+@triton.jit
+def attend(state, context, slots, valid, BOOST: tl.constexpr, SPEC: tl.constexpr):
+    queries, keys = context
+    k, v = load_keys(keys, slots, valid, SPEC)
+    s = modify(dot(queries.tile, tl.trans(k)), queries.rows, keys.tables, slots, valid, BOOST)
+    return update_softmax(state, s, v, queries.scale)

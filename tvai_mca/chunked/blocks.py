@@ -1,0 +1,68 @@
+"""Cutting one batch entry's rows into blocks, each with the slots that it can see."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tvai_mca.plan import BOOSTED, START, STOP
+
+# From 192 rows on, PyTorch's CPU kernel uses wider matrix products.
+_MASKED_ROWS = 192
+_BOOSTED_ROWS = 32
+
+
+class Block(NamedTuple):
+    """Rows and slots of a plan. A "causal" block is a square that needs no mask array."""
+
+    kind: Literal["causal", "masked", "boosted"]
+    rows: slice
+    slots: slice
+    start: np.ndarray
+    stop: np.ndarray
+
+    def bias(self, like: Tensor) -> Tensor | None:
+        """The additive (rows, slots) mask, or None if the block needs none."""
+        first, last = self.slots.start, self.slots.stop
+        full_start, full_stop = int(self.start.max()), int(self.stop.min())
+        if self.kind == "causal" or (full_start, full_stop) == (first, last):
+            return None
+        bias = like.new_zeros(len(self.start), last - first)
+        for low, high in ((first, full_start), (full_stop, last)):
+            slots = np.arange(low, high, dtype=self.start.dtype)
+            hidden = (slots < self.start[:, None]) | (slots >= self.stop[:, None])
+            edge = bias[:, low - first : high - first]
+            edge.masked_fill_(torch.from_numpy(hidden).to(like.device), -torch.inf)
+        return bias
+
+
+def blocks(planes: np.ndarray, boost: bool, causal: bool) -> Iterator[Block]:
+    """Cover the rows of `planes`, (PLANES, Lq), that see any key.
+
+    A causal block can be any size, so `causal` must be False where its scores would be written out.
+    """
+    start, stop = planes[START], planes[STOP]
+    kinds = (start < stop) * (1 + boost * planes[BOOSTED])  # 0: blind, 1: plain, 2: boosted
+
+    def block(kind: Literal["causal", "masked", "boosted"], first: int, last: int) -> Block:
+        rows = slice(first, last)
+        slots = slice(int(start[rows].min()), int(stop[rows].max()))
+        return Block(kind, rows, slots, start[rows], stop[rows])
+
+    changes = (np.flatnonzero(np.diff(kinds)) + 1).tolist()
+    for first, last in itertools.pairwise([0, *changes, len(kinds)]):
+        if kinds[first] == 2:
+            for row in range(first, last, _BOOSTED_ROWS):
+                yield block("boosted", row, min(row + _BOOSTED_ROWS, last))
+        elif kinds[first] == 1:
+            steps = start[first] + np.arange(1, last - first + 1)
+            on_stairs = (start[first:last] == start[first]) & (stop[first:last] == steps)
+            n_causal = int(np.argmin(np.append(on_stairs, False)))
+            if causal and n_causal >= min(_MASKED_ROWS, last - first):
+                yield block("causal", first, first + n_causal)
+                first += n_causal
+            for row in range(first, last, _MASKED_ROWS):
+                yield block("masked", row, min(row + _MASKED_ROWS, last))

@@ -1,0 +1,75 @@
+"""A few queries. Keys stay where they are, and the small mask and gain tables move to them."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tvai_mca.chunked import dense
+from tvai_mca.chunked.pieces import pieces, rotated_inputs
+from tvai_mca.plan import BOOSTED, FORK, START, STOP, Call, Plan
+
+# Keys are widened to float32 this many elements at a time, which a CPU's cache can hold.
+_PIECE = 2**21
+
+
+class _Columns(NamedTuple):
+    """A plan by key: the first `n_keys` keys, then the first `n_tail` of the tail."""
+
+    plan: Plan
+    n_keys: int
+    n_tail: int
+    bias: Tensor | None  # (B, 1, 1, Lq, columns)
+    labels: Tensor | None  # (B, Lq × columns); -1 in rows that are not boosted
+    blind: Tensor | None  # (B, 1, Lq, 1)
+
+
+# A model's layers share a plan. This is replaced whole, so threads can only cause a rebuild.
+_latest: _Columns | None = None
+
+
+def decode(call: Call) -> Tensor:
+    global _latest
+    columns = _latest
+    if columns is None or columns.plan is not call.plan:
+        columns = _latest = _by_key(call.plan)
+    _, n_keys, n_tail, bias, labels, blind = columns
+    batch, _, n_queries, dim = call.q.shape
+    gain = None
+    if call.gains is not None and labels is not None:
+        gain = dense.slot_gains(call.gains, labels).view(batch, 1, 1, n_queries, -1)
+
+    out = torch.empty_like(call.q)
+    for piece in pieces(call, range(batch), _PIECE // ((n_keys + n_tail) * dim)):
+        q, k, v = rotated_inputs(call, piece)
+        keys, values = [k[:, :, :n_keys]], [v[:, :, :n_keys]]
+        if call.tail_k is not None and call.tail_v is not None:
+            keys.append(call.tail_k[piece.batch, piece.kv_heads, :n_tail])
+            values.append(call.tail_v[piece.batch, piece.kv_heads, :n_tail])
+        own_bias, own_gain = (None if t is None else t[piece.batch] for t in (bias, gain))
+        out[piece.batch, piece.heads] = dense.forward(
+            q, keys, values, own_bias, own_gain, call.scale
+        )
+    return out if blind is None else out.masked_fill_(blind, 0)
+
+
+def _by_key(plan: Plan) -> _Columns:
+    rows = plan.rows[..., None]
+    start, stop, boosted, fork = rows[:, START], rows[:, STOP], rows[:, BOOSTED], rows[:, FORK]
+    n_keys, n_tail = max(1, int(fork.max())), int((stop - fork).max())
+    if plan.key_order is None:
+        slots = torch.arange(n_keys, device=rows.device).expand(len(rows), -1)
+    else:
+        n_keys = int(plan.key_order[:, :n_keys].max()) + 1
+        slots = plan.key_order.argsort()[:, :n_keys]
+    tail = fork.amin(dim=1) + torch.arange(n_tail, device=rows.device)
+    sees_keys = (start <= slots[:, None]) & (slots[:, None] < fork)
+    sees_tail = (fork <= tail[:, None]) & (tail[:, None] < stop)
+    sees = torch.cat([sees_keys, sees_tail], dim=2)
+    bias = None if sees.all() else torch.where(sees, 0.0, -torch.inf)[:, None, None]
+    labels = None
+    if plan.labels is not None:
+        slots = torch.cat([slots, tail.clamp(max=plan.labels.shape[1] - 1)], dim=1)
+        labels = torch.where(boosted > 0, plan.labels.gather(1, slots)[:, None], -1).flatten(1)
+    blind = (start >= stop)[:, None]
+    return _Columns(plan, n_keys, n_tail, bias, labels, blind if blind.any() else None)

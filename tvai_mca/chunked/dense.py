@@ -1,0 +1,79 @@
+"""Attention with its scores written out, for the few rows that a fused kernel cannot boost.
+
+`bias` (0 or -inf) and `gain` broadcast to (B, Hkv, group, rows, keys). Arithmetic is in float32
+or wider.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def slot_gains(gains: Tensor, labels: Tensor) -> Tensor:
+    """The gain of each of (B, n) labels; label -1 has none."""
+    padded = torch.nn.functional.pad(gains, (1, 0)).expand(len(labels), -1)
+    return padded.gather(1, labels.long() + 1)
+
+
+def forward(
+    q: Tensor,
+    keys: Sequence[Tensor],
+    values: Sequence[Tensor],
+    bias: Tensor | None,
+    gain: Tensor | None,
+    scale: float,
+) -> Tensor:
+    """Attend to several runs of keys as if they were joined."""
+    packed = _pack(q, keys[0]) * scale
+    scores = [packed @ _widen(k).mT for k in keys]
+    weights = _weights(scores[0] if len(keys) == 1 else torch.cat(scores, dim=3), q, bias, gain)
+    runs = weights.split([k.shape[2] for k in keys], dim=3) if len(keys) > 1 else [weights]
+    out = runs[0] @ _widen(values[0])
+    for run, v in zip(runs[1:], values[1:], strict=True):
+        out += run @ _widen(v)
+    return out.view(q.shape)
+
+
+def backward(
+    d_out: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None,
+    gain: Tensor | None,
+    scale: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    packed, d_out, k, v = _pack(q, k) * scale, _pack(d_out, k), _widen(k), _widen(v)
+    scores = packed @ k.mT
+    slope = None if gain is None else _by_row(scores, q).sign().mul_(gain).add_(1)
+    weights = _weights(scores, q, bias, gain)
+    ds = (d_out @ v.mT).mul_(weights)
+    ds.addcmul_(weights, ds.sum(dim=3, keepdim=True), value=-1)
+    if slope is not None:
+        _by_row(ds, q).mul_(slope)
+    return (ds @ k).mul_(scale).view(q.shape), ds.mT @ packed, weights.mT @ d_out
+
+
+def _weights(scores: Tensor, q: Tensor, bias: Tensor | None, gain: Tensor | None) -> Tensor:
+    """Boost, then mask, then softmax. Overwrites `scores`."""
+    by_row = _by_row(scores, q)
+    if gain is not None:
+        by_row.addcmul_(by_row.abs(), gain)
+    if bias is not None:
+        by_row.add_(bias)
+    return scores.softmax(dim=3)
+
+
+def _pack(x: Tensor, k: Tensor) -> Tensor:
+    """(B, H, rows, D) as (B, Hkv, group × rows, D), so that each key is read once."""
+    return _widen(x).reshape(k.shape[0], k.shape[1], -1, k.shape[3])
+
+
+def _by_row(scores: Tensor, q: Tensor) -> Tensor:
+    batch, kv_heads, _, n_keys = scores.shape
+    return scores.view(batch, kv_heads, -1, q.shape[2], n_keys)
+
+
+def _widen(x: Tensor) -> Tensor:
+    return x.float() if x.element_size() < 4 else x

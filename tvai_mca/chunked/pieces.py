@@ -1,0 +1,45 @@
+"""Cutting a call along batch entries and heads, to bound the size of temporary copies."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torch import Tensor
+
+from tvai_mca.chunked.rope import rotate
+from tvai_mca.plan import Call
+
+
+class Piece(NamedTuple):
+    """Some batch entries, with some key heads and their query heads."""
+
+    batch: slice
+    heads: slice
+    kv_heads: slice
+
+    def of_queries(self, x: Tensor) -> Tensor:
+        return x[self.batch, self.heads]
+
+    def of_keys(self, x: Tensor) -> Tensor:
+        return x[self.batch, self.kv_heads]
+
+
+def pieces(call: Call, entries: range, limit: int) -> Iterator[Piece]:
+    """Cover these batch entries with pieces of at most `limit` key heads in all, or of one."""
+    kv_heads = call.k.shape[1]
+    group = call.q.shape[1] // kv_heads
+    n_entries, n_heads = max(1, limit // kv_heads), max(1, min(limit, kv_heads))
+    for entry in entries[::n_entries]:
+        batch = slice(entry, min(entry + n_entries, entries.stop))
+        for head in range(0, kv_heads, n_heads):
+            end = head + n_heads
+            yield Piece(batch, slice(head * group, end * group), slice(head, end))
+
+
+def rotated_inputs(call: Call, piece: Piece) -> tuple[Tensor, Tensor, Tensor]:
+    """The piece's q, k and v, with RoPE applied if the call has it."""
+    q, k, v = piece.of_queries(call.q), piece.of_keys(call.k), piece.of_keys(call.v)
+    if call.cos is None or call.sin is None:
+        return q, k, v
+    cos, sin = (t if len(t) == 1 else t[piece.batch] for t in (call.cos, call.sin))
+    own = slice(-q.shape[2], None)
+    return rotate(q, cos[:, own], sin[:, own]), rotate(k, cos, sin), v

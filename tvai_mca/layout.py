@@ -1,0 +1,152 @@
+"""What a batch's tokens are: segments, boosted rows, positions and padding."""
+
+import torch
+from torch import Tensor
+
+from tvai_mca.checks import Mode, check_device, check_tensor, check_values, execution_mode
+from tvai_mca.plan import Plan, is_sorted, make_plan
+
+_FIELDS = {
+    "segments": ("integer", ("B", "S", "2")),
+    "boost_from": ("integer", ("B",)),
+    "positions": ("integer", ("B", "Lk")),
+    "key_mask": ("boolean", ("B", "Lk")),
+}
+
+
+class Layout:
+    """The description of a batch that `attention` needs beside q, k and v.
+
+    Build it once per forward pass and give it to every layer: building reads the tensors on the
+    host, the first call plans the work, and later calls do neither. It keeps copies of its
+    arguments and does not change.
+
+    Args:
+        segments: int (B, S, 2), disjoint half-open key ranges; empty ones are allowed.
+        boost_from: int (B,), the sequence index of the first boosted query. Default: the last one.
+        positions: int (B, Lk); query i sees key j iff positions[j] <= positions[i].
+            Default: causal.
+        key_mask: bool (B, Lk), False for padding.
+    """
+
+    def __init__(
+        self,
+        segments: Tensor | None = None,
+        boost_from: Tensor | None = None,
+        positions: Tensor | None = None,
+        key_mask: Tensor | None = None,
+    ) -> None:
+        given = zip(_FIELDS, (segments, boost_from, positions, key_mask), strict=True)
+        self._fields = _checked_copies({name: t for name, t in given if t is not None})
+        self._plan: tuple[tuple[object, ...], Plan] | None = None
+        self._captured: list[Plan] = []
+        fields = list(self._fields.values())
+        self._mode: Mode = execution_mode(fields[0].device if fields else torch.device("cpu"))
+
+        per_key = positions if positions is not None else key_mask
+        self._sort = per_key is not None
+        if per_key is not None and self._mode == "eager":
+            batch, n_keys = per_key.shape
+            self._sort = not is_sorted(*self._keys(batch, n_keys, per_key.device))
+        # Known on the host where it can be, so that a growing cache costs no synchronisation.
+        self._extent: int | None = None
+        if segments is not None and self._mode == "eager":
+            self._extent = int(segments.max()) if segments.numel() else 0
+
+    @property
+    def segments(self) -> Tensor | None:
+        return self._fields.get("segments")
+
+    @property
+    def boost_from(self) -> Tensor | None:
+        return self._fields.get("boost_from")
+
+    @property
+    def positions(self) -> Tensor | None:
+        return self._fields.get("positions")
+
+    @property
+    def key_mask(self) -> Tensor | None:
+        return self._fields.get("key_mask")
+
+    def __repr__(self) -> str:
+        shapes = (f"{name}={tuple(field.shape)}" for name, field in self._fields.items())
+        return f"Layout({', '.join(shapes)})"
+
+    def plan(self, batch: int, n_queries: int, n_keys: int, device: torch.device) -> Plan:
+        """Check the layout against a call's sizes and return its plan. Not public API."""
+        sizes, mode = (batch, n_queries, n_keys, device), execution_mode(device)
+        # A plan made inside a graph has values only there; one made outside can be captured.
+        kept = self._plan if mode in (self._mode, "capture") else None
+        if kept is not None and kept[0] == sizes:
+            if mode == "capture":
+                self._captured.append(kept[1])  # the graph will read it on every replay
+            return kept[1]
+        self._check_sizes(batch, n_keys, device)
+        first = n_keys - 1 if self.boost_from is None else self.boost_from[:, None]
+        boosted = torch.arange(n_keys - n_queries, n_keys, device=device) >= first
+        labels = None if self.segments is None else _labels(self.segments, n_keys)
+        plan = make_plan(
+            *self._keys(batch, n_keys, device), labels, boosted.expand(batch, -1), sort=self._sort
+        )
+        if mode == self._mode:
+            self._plan = sizes, plan
+        return plan
+
+    def _keys(self, batch: int, n_keys: int, device: torch.device) -> tuple[Tensor, Tensor]:
+        """Positions and key mask, with their defaults filled in."""
+        positions, key_mask = self.positions, self.key_mask
+        if positions is None:
+            positions = torch.arange(n_keys, device=device).expand(batch, -1)
+        if key_mask is None:
+            key_mask = torch.ones(batch, n_keys, dtype=torch.bool, device=device)
+        return positions, key_mask
+
+    def _check_sizes(self, batch: int, n_keys: int, device: torch.device) -> None:
+        for name, field in self._fields.items():
+            check_device(f"layout.{name}", field, "q", device)
+            if field.shape[0] != batch:
+                raise ValueError(f"layout.{name} has batch size {field.shape[0]}; q has {batch}")
+            if field.ndim == 2 and field.shape[1] != n_keys:
+                raise ValueError(f"layout.{name} covers {field.shape[1]} keys; k has {n_keys}")
+        if self.segments is not None and (self._extent is None or self._extent > n_keys):
+            check_values(self.segments <= n_keys, "layout.segments reach past the last key of k")
+
+
+def _checked_copies(fields: dict[str, Tensor]) -> dict[str, Tensor]:
+    copies: dict[str, Tensor] = {}
+    for name, field in fields.items():
+        check_tensor(name, field, *_FIELDS[name])
+        for other, earlier in copies.items():
+            check_device(name, field, other, earlier.device)
+            shared = 2 if field.ndim == earlier.ndim == 2 else 1
+            if field.shape[:shared] != earlier.shape[:shared]:
+                raise ValueError(
+                    f"{name} has shape {tuple(field.shape)}, "
+                    f"which does not match {other}, {tuple(earlier.shape)}"
+                )
+        copies[name] = field.clone() if name == "key_mask" else field.to(torch.int64, copy=True)
+    if "segments" in copies:
+        _check_segments(copies["segments"])
+    if "boost_from" in copies:
+        check_values(copies["boost_from"] >= 0, "boost_from must not be negative")
+    return copies
+
+
+def _check_segments(segments: Tensor) -> None:
+    if segments.shape[2] != 2:
+        raise ValueError(f"segments must have shape (B, S, 2); got {tuple(segments.shape)}")
+    start, stop = segments.unbind(dim=2)
+    check_values((start >= 0) & (start <= stop), "segments must have 0 <= start <= stop")
+    # With empty ones moved to 0, disjoint ranges sort the same way by either end.
+    starts, stops = (segments * (start < stop)[..., None]).sort(dim=1).values.unbind(dim=2)
+    check_values(stops[:, :-1] <= starts[:, 1:], "segments must not overlap")
+
+
+def _labels(segments: Tensor, n_keys: int) -> Tensor:
+    """The segment of each key, or -1: a running sum of steps at the segments' ends."""
+    batch, count, _ = segments.shape
+    height = torch.arange(1, count + 1, device=segments.device).expand(batch, -1)
+    steps = segments.new_zeros(batch, n_keys + 1)
+    steps = steps.scatter_add(1, segments[..., 0], height).scatter_add(1, segments[..., 1], -height)
+    return steps[:, :-1].cumsum(dim=1) - 1

@@ -1,0 +1,137 @@
+"""The backends behind `torch.library` operators, with autograd."""
+
+import functools
+import importlib
+import importlib.util
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tvai_mca.plan import Call, Plan
+
+BACKENDS = ("triton", "torch", "reference")
+_MODULES = {"triton": "tvai_mca.kernels.launch", "torch": "tvai_mca.chunked"}
+_HAS_TRITON = importlib.util.find_spec("triton") is not None
+_MAX_KERNEL_DIM = 256
+
+# A `Call`, flattened.
+_CALL = (
+    "Tensor q, Tensor k, Tensor v, Tensor rows, Tensor? query_order, Tensor? key_order, "
+    "Tensor? labels, float scale, Tensor? gains, Tensor? cos, Tensor? sin, "
+    "Tensor? tail_k, Tensor? tail_v"
+)
+_SCALE = 7  # its index there
+
+
+def choose_backend(backend: str | None, device: torch.device) -> str:
+    """Check a backend's name, or pick the default for `device`."""
+    if backend is None:
+        return "triton" if device.type == "cuda" and _HAS_TRITON else "torch"
+    if backend not in BACKENDS:
+        raise ValueError(f"backend must be None or one of {', '.join(BACKENDS)}; got {backend!r}")
+    if backend == "triton" and not _HAS_TRITON:
+        raise ImportError('backend="triton" needs the triton package, which is not installed')
+    return backend
+
+
+def attend(call: Call, backend: str) -> Tensor:
+    """Run a call on the "triton" or the "torch" backend."""
+    q, k, v = call.q, call.k, call.v
+    if backend == "triton" and (q.dtype == torch.float64 or q.shape[3] > _MAX_KERNEL_DIM):
+        raise ValueError(
+            f'backend="triton" takes 16- and 32-bit heads of up to {_MAX_KERNEL_DIM}, but q is '
+            f'{q.dtype} with head size {q.shape[3]}. Use backend="torch".'
+        )
+    training = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
+    if training or type(q) is not Tensor or torch.compiler.is_compiling():
+        return _attention(*_flatten(call), backend, training)[0]
+    # The dispatcher would cost as much host time as a decode kernel takes to run.
+    return _module(backend).forward(call, None)
+
+
+def autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Cast to the autocast dtype if autocast is on, as SDPA does."""
+    device = q.device.type
+    if not torch.is_autocast_enabled(device) or q.dtype == torch.float64:
+        return q, k, v
+    dtype = torch.get_autocast_dtype(device)
+    return q.to(dtype), k.to(dtype), v.to(dtype)
+
+
+@functools.cache
+def _module(backend: str) -> ModuleType:
+    return importlib.import_module(_MODULES[backend])
+
+
+def _flatten(call: Call) -> tuple[Any, ...]:
+    return *call[:3], *call.plan, *call[4:]
+
+
+def _unflatten(flat: Any) -> Call:
+    return Call._make((*flat[:3], Plan._make(flat[3:_SCALE]), *flat[_SCALE:]))
+
+
+def _empty_lse(q: Tensor, training: bool) -> Tensor:
+    dtype = torch.promote_types(q.dtype, torch.float32)
+    return q.new_empty(q.shape[:3] if training else (0,), dtype=dtype)
+
+
+@torch.library.custom_op(
+    "tvai_mca::attention",
+    mutates_args=(),
+    schema=f"({_CALL}, str backend, bool training) -> (Tensor, Tensor)",
+)
+def _attention(*args: Any) -> tuple[Tensor, Tensor]:
+    """The output and, if training, what the backend needs for its backward pass."""
+    *flat, backend, training = args
+    lse = _empty_lse(flat[0], training)
+    return _module(backend).forward(_unflatten(flat), lse if training else None), lse
+
+
+@_attention.register_fake
+def _(*args: Any) -> tuple[Tensor, Tensor]:
+    return torch.empty_like(args[0]), _empty_lse(args[0], training=args[-1])
+
+
+@torch.library.custom_op(
+    "tvai_mca::attention_backward",
+    mutates_args=(),
+    schema=f"({_CALL}, str backend, Tensor out, Tensor lse, Tensor d_out) -> (Tensor, Tensor, Tensor)",
+)
+def _attention_backward(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
+    *flat, backend, out, lse, d_out = args
+    call, module = _unflatten(flat), _module(backend)
+    if call.cos is None or call.sin is None:
+        return module.backward(call, out, lse, d_out)
+    # RoPE is linear: rotate, differentiate the rest, then apply the rotation's transpose.
+    cos, sin, own = call.cos, call.sin, slice(-call.q.shape[2], None)
+    q, k = module.rotate(call.q, cos[:, own], sin[:, own]), module.rotate(call.k, cos, sin)
+    dq, dk, dv = module.backward(call._replace(q=q, k=k, cos=None, sin=None), out, lse, d_out)
+    sin = -sin.roll(sin.shape[2] // 2, dims=2)
+    return module.rotate(dq, cos[:, own], sin[:, own]), module.rotate(dk, cos, sin), dv
+
+
+@_attention_backward.register_fake
+def _(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return torch.empty_like(q), torch.empty_like(k), torch.empty_like(v)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    *flat, ctx.backend, training = inputs
+    if not training or _unflatten(flat).tail_k is not None:
+        raise ValueError("gradients need training=True, and a call without a tail")
+    ctx.scale = flat.pop(_SCALE)
+    ctx.save_for_backward(*flat, *output)
+    ctx.mark_non_differentiable(output[1])
+
+
+def _differentiate(ctx: Any, d_out: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    *flat, out, lse = ctx.saved_tensors
+    flat.insert(_SCALE, ctx.scale)
+    gradients = _attention_backward(*flat, ctx.backend, out, lse, d_out)
+    return *gradients, *[None] * (len(flat) - 1)
+
+
+_attention.register_autograd(_differentiate, setup_context=_save)

@@ -1,0 +1,103 @@
+"""The form in which every backend reads a mask and a boost.
+
+Once keys are sorted by position, with padding at the ends, each query sees one unbroken range of
+them. An index into that sorted order is a *slot*. Causal, MCA and padded masks all reduce to a
+range of slots per query, so the backends know one mechanism and no mask by name.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# Up to this many queries, a call is a decode step: it is bound by reading the keys.
+DECODE_QUERIES = 16
+
+# The planes of `Plan.rows`.
+START, STOP, BOOSTED, FORK = range(4)
+PLANES = 4
+
+_FIRST, _LAST = torch.iinfo(torch.int64).min, torch.iinfo(torch.int64).max
+
+
+class Plan(NamedTuple):
+    """Contiguous int32 tables, built once per forward pass and read by every layer.
+
+    rows: (B, PLANES, Lq). A row sees slots START <= slot < STOP, and takes the gains if BOOSTED.
+        In a call with a tail, it reads the slots from FORK on out of the tail: that is how the
+        boosted branch of contrastive decoding shares the prompt and keeps its own history.
+    query_order: (B, Lq), the query of each row. None if rows are in query order.
+    key_order: (B, T >= Lk), the key in each slot. None if slots are in key order.
+    labels: (B, T), the index into the gains for each slot, or -1. None if nothing is boosted.
+    """
+
+    rows: Tensor
+    query_order: Tensor | None = None
+    key_order: Tensor | None = None
+    labels: Tensor | None = None
+
+    def to(self, device: torch.device) -> "Plan":
+        """Return the plan on `device`."""
+        return Plan._make(None if table is None else table.to(device) for table in self)
+
+
+class Call(NamedTuple):
+    """One layer's checked arguments, as a backend receives them.
+
+    gains: contiguous float32 (S,) or (B, S); given only if the plan has labels.
+    tail_k, tail_v: (B, Hkv, any length, D), already rotated; only for decode steps. Rows that read
+        the tail share one FORK per batch entry, and the other rows have FORK = STOP.
+    """
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    plan: Plan
+    scale: float
+    gains: Tensor | None = None
+    cos: Tensor | None = None
+    sin: Tensor | None = None
+    tail_k: Tensor | None = None
+    tail_v: Tensor | None = None
+
+
+def make_rows(start: Tensor, stop: Tensor, boosted: Tensor, fork: Tensor | None = None) -> Tensor:
+    """Stack planes that broadcast to (B, Lq) into `Plan.rows`."""
+    planes = torch.broadcast_tensors(start, stop, boosted, stop if fork is None else fork)
+    return torch.stack([plane.int() for plane in planes], dim=1)
+
+
+def is_sorted(positions: Tensor, key_mask: Tensor) -> Tensor:
+    """Return whether the keys are already in slot order, as a boolean scalar."""
+    rank = _rank(positions, key_mask, keep_trailing=True)
+    return (rank[:, 1:] >= rank[:, :-1]).all()
+
+
+def make_plan(
+    positions: Tensor, key_mask: Tensor, labels: Tensor | None, boosted: Tensor, *, sort: bool
+) -> Plan:
+    """Plan the last Lq tokens' attention, without reading any value on the host.
+
+    `positions` (int64), `key_mask` and `labels` are (B, Lk); `boosted` is (B, Lq). `sort` may be
+    False where `is_sorted` holds, which spares the backends a gather.
+    """
+    n_keys, n_queries = positions.shape[1], boosted.shape[1]
+    rank = _rank(positions, key_mask, keep_trailing=not sort)
+    key_order = query_order = None
+    if sort:
+        rank, key_order = rank.sort(stable=True)
+        labels = None if labels is None else labels.gather(1, key_order)
+    start = (rank == _FIRST).sum(dim=1, keepdim=True)
+    stop = torch.searchsorted(rank, positions[:, n_keys - n_queries :].contiguous(), right=True)
+    if sort and n_queries > DECODE_QUERIES:
+        # Rows with like ranges share a tile, and the boosted ones share the last tiles.
+        query_order = (stop + boosted * (n_keys + 1)).argsort(stable=True)
+        stop, boosted = stop.gather(1, query_order), boosted.gather(1, query_order)
+    tables = (None if t is None else t.int().contiguous() for t in (query_order, key_order, labels))
+    return Plan(make_rows(start, stop, boosted), *tables)
+
+
+def _rank(positions: Tensor, key_mask: Tensor, keep_trailing: bool) -> Tensor:
+    """The sort key: padding goes first, or last if it trails and may stay where it is."""
+    padding = torch.where(key_mask.cumsum(dim=1) > 0, _LAST, _FIRST) if keep_trailing else _FIRST
+    return torch.where(key_mask, positions, padding).contiguous()

@@ -1,0 +1,68 @@
+"""The papers' equations in eager PyTorch, with every n×n array written out.
+
+This is the oracle for the other backends, so it shares no code with them.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from tvai_mca.layout import Layout
+
+
+def eager_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    layout: Layout,
+    gains: Tensor | None = None,
+    rotary: tuple[Tensor, Tensor] | None = None,
+    scale: float | None = None,
+) -> Tensor:
+    """Compute `tvai_mca.attention` in the dtype of `q`, without checking the arguments."""
+    batch, heads, n_queries, dim = q.shape
+    j = torch.arange(k.shape[2], device=q.device)  # sequence index of each key
+    i = j[len(j) - n_queries :]  # and of each query
+
+    if rotary is not None:
+        cos, sin = (table.to(q.dtype)[:, None] for table in rotary)
+        q, k = _rotate(q, cos[:, :, i], sin[:, :, i]), _rotate(k, cos, sin)
+    k = k.repeat_interleave(heads // k.shape[1], dim=1)
+    v = v.repeat_interleave(heads // v.shape[1], dim=1)
+
+    s = q @ k.mT * (dim**-0.5 if scale is None else scale)
+
+    # TVAI, equations 7 and 8: s' = s + g·|s|, for boosted rows and keys inside a segment.
+    if gains is not None and layout.segments is not None:
+        inside = (layout.segments[..., :1] <= j) & (j < layout.segments[..., 1:])
+        g = (inside * gains.to(s.dtype)[..., None]).sum(dim=1)
+        first = len(j) - 1 if layout.boost_from is None else layout.boost_from[:, None, None, None]
+        s = s + (i[:, None] >= first) * g[:, None, None, :] * s.abs()
+
+    # MCA: query i sees key j iff position[j] <= position[i].
+    position = j.expand(batch, -1) if layout.positions is None else layout.positions
+    visible = position[:, None, None, :] <= position[:, None, i, None]
+    if layout.key_mask is not None:
+        visible = visible & layout.key_mask[:, None, None, :]
+
+    blind = ~visible.any(dim=-1, keepdim=True)
+    weights = s.masked_fill(~visible & ~blind, -torch.inf).softmax(dim=-1)
+    return (weights @ v).masked_fill(blind, 0)
+
+
+def reference_attention(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> Tensor:
+    """`eager_attention` in at least float32, where large float16 scores do not overflow."""
+    dtype = torch.promote_types(q.dtype, torch.float32)
+    with torch.autocast(q.device.type, enabled=False):
+        return eager_attention(q.to(dtype), k.to(dtype), v.to(dtype), *arguments).to(q.dtype)
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    half = cos.shape[-1] // 2
+    x1, x2, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
+    rotated = torch.cat([x1, x2], dim=-1) * cos + torch.cat([-x2, x1], dim=-1) * sin
+    return torch.cat([rotated, rest], dim=-1)
