@@ -22,6 +22,7 @@ from unittest import mock
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
 
 import tvai_mca
 from tvai_mca import ops
@@ -120,7 +121,7 @@ def inspect(kernel: Any) -> Report:
         return Report(kernel.name, kernel.metadata.shared)
     tools = triton.knobs.nvidia
     arch = re.findall(r"\.target (\w+)", kernel.asm["ptx"])[0]
-    ptxas = tools.ptxas_blackwell if kernel.metadata.target.arch >= 100 else tools.ptxas
+    ptxas = get_ptxas(kernel.metadata.target.arch)
     with tempfile.TemporaryDirectory() as folder:
         ptx, cubin = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
         cubin.write_bytes(kernel.asm["cubin"])

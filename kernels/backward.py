@@ -53,22 +53,22 @@ def _dq_step(dq, context, slots, valid, BOOST: tl.constexpr, SPEC: tl.constexpr)
     queries, keys, upstream = context
     k, v = load_keys(keys, slots, valid, SPEC)
     raw = dot(queries.tile, tl.trans(k))
-    s = modify(raw, queries.rows, keys.tables, slots, valid, BOOST)
+    gains = key_gains(keys.tables, slots, valid) if BOOST else None
+    s = modify(raw, queries.rows, gains, slots, valid)
     weights = tl.exp2(s * queries.scale - upstream.lse[:, None])
     ds = weights * (dot(upstream.d_out, tl.trans(v)) - upstream.delta[:, None])
     if BOOST:
-        gains = key_gains(keys.tables, slots, valid)
         ds *= boost_slope(raw, queries.rows.boosted[:, None], gains[None, :])
     return dot(ds.to(k.dtype), k, dq)
 
 
 @triton.jit(do_not_specialize=SIZES, do_not_specialize_on_alignment=["gains"])
 def dq_kernel(
-    q, k, v, out, saved, dq, scale,
+    q, k, v, out, d_out, lse, delta, dq, scale,
     plan, gains, n_queries, n_slots, gains_stride,
     SPEC: tl.constexpr,
 ):  # fmt: skip
-    """Also writes `saved.delta`, for `dkdv_kernel`."""
+    """Also writes `delta`, for `dkdv_kernel`."""
     n_tiles = tl.cdiv(n_queries, SPEC.block_m)
     batch, head, tile = locate(n_tiles, SPEC.heads)
     tables = Tables(batch, plan, gains, n_queries, n_slots, gains_stride)
@@ -76,16 +76,16 @@ def dq_kernel(
     valid = index < n_queries
     rows = load_rows(tables, index, valid)
 
-    d_out = load_tile(saved.d_out, batch, head, rows.query, valid, SPEC)
+    d_out_tile = load_tile(d_out, batch, head, rows.query, valid, SPEC)
     out_tile = load_tile(out, batch, head, rows.query, valid, SPEC)
-    delta = tl.sum(out_tile.to(tl.float32) * d_out.to(tl.float32), axis=1)
-    tl.store(row_statistic(saved.delta, tables, head, index, SPEC), delta, valid)
-    lse = tl.load(row_statistic(saved.lse, tables, head, index, SPEC), valid, other=float("inf"))
+    row_delta = tl.sum(out_tile.to(tl.float32) * d_out_tile.to(tl.float32), axis=1)
+    tl.store(row_statistic(delta, tables, head, index, SPEC), row_delta, valid)
+    row_lse = tl.load(row_statistic(lse, tables, head, index, SPEC), valid, other=float("inf"))
 
     queries = Queries(load_tile(q, batch, head, rows.query, valid, SPEC), rows, scale * LOG2_E)
     keys = Keys(k, v, head // SPEC.group, tables, Rotary(None, None, 0), None)
     total = tl.zeros((SPEC.block_m, SPEC.block_d), tl.float32)
-    context = (queries, keys, Upstream(d_out, lse, delta))
+    context = (queries, keys, Upstream(d_out_tile, row_lse, row_delta))
     total = walk_keys(_dq_step, total, context, tables, rows, SPEC)
     store_tile(dq, batch, head, rows.query, valid, total * scale, SPEC)
 
@@ -94,12 +94,12 @@ def dq_kernel(
 def _dkdv_step(state, context, index, valid, BOOST: tl.constexpr, SPEC: tl.constexpr):
     """Tiles here are (keys, rows), so that neither product needs a transpose in registers."""
     dk, dv = state
-    keys, q, saved, tables, head, scale = context
+    keys, q, upstream, tables, head, scale = context
     rows = load_rows(tables, index, valid)
     q_tile = load_tile(q, tables.batch, head, rows.query, valid, SPEC)
-    d_out = load_tile(saved.d_out, tables.batch, head, rows.query, valid, SPEC)
-    lse = load_vector(row_statistic(saved.lse, tables, head, index, SPEC), valid, 0.0)
-    delta = load_vector(row_statistic(saved.delta, tables, head, index, SPEC), valid, 0.0)
+    d_out = load_tile(upstream.d_out, tables.batch, head, rows.query, valid, SPEC)
+    lse = load_vector(row_statistic(upstream.lse, tables, head, index, SPEC), valid)
+    delta = load_vector(row_statistic(upstream.delta, tables, head, index, SPEC), valid)
 
     raw = dot(keys.k, tl.trans(q_tile))
     s = raw
@@ -116,7 +116,7 @@ def _dkdv_step(state, context, index, valid, BOOST: tl.constexpr, SPEC: tl.const
 
 @triton.jit(do_not_specialize=[*SIZES, "n_keys"], do_not_specialize_on_alignment=["gains"])
 def dkdv_kernel(
-    q, k, v, saved, dk, dv, scale, n_keys,
+    q, k, v, d_out, lse, delta, dk, dv, scale, n_keys,
     plan, gains, n_queries, n_slots, gains_stride,
     SPEC: tl.constexpr,
 ):  # fmt: skip
@@ -136,17 +136,12 @@ def dkdv_kernel(
     )
     zeros = tl.zeros((SPEC.block_n, SPEC.block_d), tl.float32)
     state = (zeros, zeros)
+    BOOST: tl.constexpr = gains is not None
+    SORTED: tl.constexpr = plan.query_order is not None
     for member in range(SPEC.group):
-        state = walk(
-            _dkdv_step,
-            state,
-            (keys, q, saved, tables, kv_head * SPEC.group + member, scale * LOG2_E),
-            span,
-            SPEC.block_m,
-            False,
-            gains is not None,
-            SPEC,
-        )
+        head = kv_head * SPEC.group + member
+        context = (keys, q, Upstream(d_out, lse, delta), tables, head, scale * LOG2_E)
+        state = walk(_dkdv_step, state, context, span, SPEC.block_m, SORTED, False, BOOST, SPEC)
     store_tile(dk, batch, kv_head, tokens, valid, state[0] * scale, SPEC)
     store_tile(dv, batch, kv_head, tokens, valid, state[1], SPEC)
 
@@ -160,17 +155,17 @@ def backward(call: Call, out: Tensor, lse: Tensor, d_out: Tensor) -> tuple[Tenso
     if d_out.stride(3) != 1:
         d_out = d_out.contiguous()  # out.sum() hands back a broadcast scalar
     inputs = strided(q), strided(k), strided(v)
-    saved = Upstream(strided(d_out), lse, torch.empty_like(lse))
+    upstream = Upstream(strided(d_out), lse, torch.empty_like(lse))
     tables = table_arguments(call.plan, call.gains)
 
     spec, tiles = specify("dq", q, k, v, out, d_out, dq)
     dq_kernel[(batch * heads * tiles.count_m(n_queries),)](
-        *inputs, strided(out), saved, strided(dq), call.scale, *tables, spec,
+        *inputs, strided(out), *upstream, strided(dq), call.scale, *tables, spec,
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     spec, tiles = specify("dkdv", q, k, v, d_out, dk, dv)
     dkdv_kernel[(batch * kv_heads * tiles.count_n(n_keys),)](
-        *inputs, saved, strided(dk), strided(dv), call.scale, n_keys, *tables, spec,
+        *inputs, *upstream, strided(dk), strided(dv), call.scale, n_keys, *tables, spec,
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     return dq, dk, dv

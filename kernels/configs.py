@@ -39,6 +39,8 @@ class Spec(NamedTuple):
     block_m: tl.constexpr
     block_n: tl.constexpr
     block_d: tl.constexpr
+    stages: tl.constexpr
+    ptx: tl.constexpr  # whether inline PTX can run
 
 
 class Gpu(NamedTuple):
@@ -57,16 +59,16 @@ _TILES = {
         "dkdv": (Tiles(64, 128, 8, 3), Tiles(32, 128, 8, 3), Tiles(32, 32, 8, 2)),
     },
     "sm80": {
-        "forward": (Tiles(128, 64, 4, 3), Tiles(128, 64, 8, 3), Tiles(64, 32, 4, 2)),
+        "forward": (Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 3), Tiles(64, 32, 4, 2)),
         "decode": (Tiles(16, 64, 4, 3), Tiles(16, 64, 4, 3), Tiles(16, 32, 4, 3)),
-        "dq": (Tiles(128, 64, 8, 3), Tiles(128, 32, 8, 3), Tiles(32, 32, 8, 2)),
+        "dq": (Tiles(128, 32, 8, 3), Tiles(128, 32, 8, 3), Tiles(32, 32, 8, 2)),
         "dkdv": (Tiles(32, 128, 8, 3), Tiles(32, 64, 8, 3), Tiles(32, 32, 8, 2)),
     },
     # 99 KB of shared memory: sm_86, sm_89, sm_120, and any card not named above.
     "sm89": {
-        "forward": (Tiles(128, 64, 4, 3), Tiles(128, 32, 8, 3), Tiles(64, 32, 4, 2)),
+        "forward": (Tiles(128, 64, 8, 3), Tiles(128, 32, 8, 3), Tiles(64, 32, 4, 2)),
         "decode": (Tiles(16, 64, 4, 3), Tiles(16, 64, 4, 3), Tiles(16, 32, 4, 3)),
-        "dq": (Tiles(128, 64, 8, 3), Tiles(64, 32, 4, 3), Tiles(32, 32, 8, 2)),
+        "dq": (Tiles(128, 32, 8, 3), Tiles(64, 32, 4, 3), Tiles(32, 32, 8, 2)),
         "dkdv": (Tiles(32, 128, 8, 3), Tiles(32, 64, 8, 3), Tiles(32, 32, 8, 2)),
     },
     "amd": {
@@ -77,6 +79,7 @@ _TILES = {
     },
 }
 _TILES["sm100"] = _TILES["sm80"]
+_TILES["interpreter"] = _TILES["sm90"]
 # Exact float32 products do not run on tensor cores, and small tiles suit them on every card.
 _FLOAT32_TILES = (Tiles(32, 32, 4, 2), Tiles(32, 16, 4, 2), Tiles(16, 16, 4, 1))
 _ROTATE_TILES = (Tiles(64, 0, 4, 1), Tiles(32, 0, 4, 1), Tiles(16, 0, 4, 1))
@@ -92,7 +95,7 @@ def gpu_kind(capability: tuple[int, int]) -> str:
 @functools.cache
 def gpu(device: torch.device) -> Gpu:
     if device.type != "cuda":
-        return Gpu("sm90", 4)  # the interpreter: an H100's tiles, and few programs
+        return Gpu("interpreter", 4)
     card = torch.cuda.get_device_properties(device)
     kind = "amd" if torch.version.hip else gpu_kind((card.major, card.minor))
     return Gpu(kind, card.multi_processor_count)
@@ -144,4 +147,5 @@ def _specify(
         if rotary_dim:  # each stage also holds cos, sin and the keys' other halves
             tiles = tiles._replace(block_n=max(16, tiles.block_n // 2), stages=min(tiles.stages, 2))
     fields = heads, group, dim, rotary_dim, align, tiles.block_m, tiles.block_n, block_d
+    fields += tiles.stages, kind not in ("amd", "interpreter")
     return Spec(*map(tl.constexpr, fields)), tiles

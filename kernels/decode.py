@@ -12,7 +12,7 @@ from torch import Tensor
 from tvai_mca.kernels.configs import MAX_SPLITS, count_splits, specify
 from tvai_mca.kernels.memory import store_tile, strided
 from tvai_mca.kernels.rope import Rotary, load_rotated, table
-from tvai_mca.kernels.schedule import key_span
+from tvai_mca.kernels.schedule import key_span, stages
 from tvai_mca.kernels.score import LOG2_E
 from tvai_mca.kernels.softmax import LOWEST, Softmax, empty_softmax, finish_softmax
 from tvai_mca.kernels.step import Keys, Queries, attend
@@ -63,7 +63,7 @@ def decode_kernel(
     else:
         row = (batch.to(tl.int64) * SPEC.heads + head) * n_queries + index
         record = partials + (row * n_splits + split) * (SPEC.block_d + _EXTRA)
-        tl.store(record[:, None] + tl.arange(0, SPEC.block_d), state.values, valid[:, None])
+        tl.store(record[:, None] + tl.arange(0, SPEC.block_d), state.weighted, valid[:, None])
         tl.store(record + SPEC.block_d, state.peak, valid)
         tl.store(record + SPEC.block_d + 1, state.total, valid)
 
@@ -73,9 +73,12 @@ def _attend_run(state, context, span, first, count, SPEC: tl.constexpr):
     """Attend to those of tiles [first, first + count) that lie in `span`."""
     start = span.start + tl.maximum(first, 0) * SPEC.block_n
     stop = tl.minimum(span.start + (first + count) * SPEC.block_n, span.stop)
-    for base in range(start, stop, SPEC.block_n):
+    tables = context[1].tables
+    BOOST: tl.constexpr = tables.gains is not None
+    INDIRECT: tl.constexpr = BOOST or tables.plan.key_order is not None
+    for base in tl.range(start, stop, SPEC.block_n, num_stages=stages(INDIRECT, SPEC.stages)):
         slots = base + tl.arange(0, SPEC.block_n)
-        state = attend(state, context, slots, slots < stop, context[1].tables.gains is not None, SPEC)
+        state = attend(state, context, slots, slots < stop, BOOST, SPEC)
     return state
 
 

@@ -1,5 +1,6 @@
 """How kernels address tensors: any strides, 64-bit offsets, head sizes padded to a power of two."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -7,9 +8,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+# One object per value, so that Triton's cache compares them by identity.
+constant = functools.cache(tl.constexpr)
+
 
 class Strided(NamedTuple):
-    """A (batch, head, token, dim) tensor as one kernel argument."""
+    """A (batch, head, token, dim) tensor as one kernel argument.
+
+    The token stride is a compile-time constant: it belongs to the model and not to the input, and
+    it makes a token's 64-bit address one instruction.
+    """
 
     data: Any
     batch: Any
@@ -19,28 +27,31 @@ class Strided(NamedTuple):
 
 
 def strided(tensor: Tensor | None) -> Strided | None:
-    return None if tensor is None else Strided(tensor, *tensor.stride())
+    if tensor is None:
+        return None
+    batch, head, token, dim = tensor.stride()
+    return Strided(tensor, batch, head, constant(token), dim)
 
 
 def alignment(dim: int, *tensors: Tensor | None) -> int:
-    """The number of elements, up to 8, that divides the offset of every token of `tensors`.
+    """The number of elements, up to 8, that divides the offset of every head of `tensors`.
 
     Triton finds multiples of 16 by itself. Without this hint, a head size such as 72 would be
     loaded one element at a time.
     """
     if dim % 16 == 0:
         return 1
-    return math.gcd(8, *(s for t in tensors if t is not None for s in t.stride()[:-1]))
+    return math.gcd(8, *(s for t in tensors if t is not None for s in t.stride()[:-2]))
 
 
 @triton.jit
 def pointers(x, batch, head, tokens, dims, SPEC: tl.constexpr):
     """Addresses of a (tokens, dims) tile. `head` is a scalar, or has one entry per token."""
-    offsets = batch.to(tl.int64) * x.batch + head.to(tl.int64) * x.head
-    offsets += tokens.to(tl.int64) * x.token
+    first = batch.to(tl.int64) * x.batch + head.to(tl.int64) * x.head
     if SPEC.align > 1:
-        offsets = offsets // SPEC.align * SPEC.align
-    return x.data + offsets[:, None] + dims.to(tl.int64)[None, :] * x.dim
+        first = first // SPEC.align * SPEC.align
+    first = (first + tl.zeros(tokens.shape, tl.int64))[:, None] + dims.to(tl.int64) * x.dim
+    return x.data + first + tokens.to(tl.int64)[:, None] * x.token
 
 
 @triton.jit

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tvai_mca.kernels.configs import specify
-from tvai_mca.kernels.memory import Strided, load_tile, pointers, store_tile, strided
+from tvai_mca.kernels.memory import Strided, constant, load_tile, pointers, store_tile, strided
 from tvai_mca.kernels.schedule import locate
 
 
@@ -25,7 +25,7 @@ def table(angles: Tensor | None) -> Strided | None:
     if angles is None:
         return None
     batch, token, dim = angles.stride()
-    return Strided(angles, batch if len(angles) > 1 else 0, 0, token, dim)
+    return Strided(angles, batch if len(angles) > 1 else 0, 0, constant(token), dim)
 
 
 @triton.jit

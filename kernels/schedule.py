@@ -67,12 +67,31 @@ def row_span(tables, first_slot, last_slot):
 
 
 @triton.jit
+def uniform(x, SPEC: tl.constexpr):
+    """Return the int32 `x`, which all threads share, in a way that lets ptxas prove it.
+
+    Otherwise a loop bounded by a reduction moves 25 values to uniform registers per iteration.
+    """
+    if SPEC.ptx:
+        shuffle: tl.constexpr = "shfl.sync.idx.b32 $0, $1, 0, 31, -1;"
+        x = tl.inline_asm_elementwise(shuffle, "=r,r", [x], tl.int32, is_pure=False, pack=1)
+    return x
+
+
+@triton.constexpr_function
+def stages(indirect, depth):
+    """Triton halves the prefetch distance of a loop in which one load gives another's address."""
+    return 2 * depth - 1 if indirect else depth
+
+
+@triton.jit
 def walk(
     STEP: tl.constexpr,
     state,
     context,
     span,
     BLOCK: tl.constexpr,
+    INDIRECT: tl.constexpr,
     BOOST_FULL: tl.constexpr,
     BOOST_EDGE: tl.constexpr,
     SPEC: tl.constexpr,
@@ -80,15 +99,16 @@ def walk(
     """Fold `STEP(state, context, index, valid, BOOST, SPEC)` over the tiles of `span`.
 
     Tiles that need no mask run first, in a loop of their own with `valid=None`. Tiles count from
-    the span's start, so left padding costs no masked tile.
+    the span's start, so left padding costs no masked tile. `INDIRECT` is as in `stages`.
     """
     n_leading = tl.cdiv(span.full_start - span.start, BLOCK)
     n_full = tl.maximum((span.full_stop - span.start) // BLOCK - n_leading, 0)
     n_edge = tl.cdiv(span.stop - span.start, BLOCK) - n_full
-    for i in range(n_full):
-        index = span.start + (n_leading + i) * BLOCK + tl.arange(0, BLOCK)
+    first = span.start + n_leading * BLOCK
+    for i in tl.range(uniform(n_full, SPEC), num_stages=stages(INDIRECT, SPEC.stages)):
+        index = first + i * BLOCK + tl.arange(0, BLOCK)
         state = STEP(state, context, index, None, BOOST_FULL, SPEC)
-    for i in range(n_edge):
+    for i in tl.range(uniform(n_edge, SPEC), num_stages=stages(INDIRECT, SPEC.stages)):
         index = span.start + tl.where(i < n_leading, i, i + n_full) * BLOCK + tl.arange(0, BLOCK)
         state = STEP(state, context, index, index < span.stop, BOOST_EDGE, SPEC)
     return state
@@ -98,10 +118,11 @@ def walk(
 def walk_keys(STEP: tl.constexpr, state, context, tables, rows, SPEC: tl.constexpr):
     """Walk the keys that `rows` see. Only a tile that holds a boosted row runs the boost."""
     span = key_span(rows.start, rows.stop)
+    SORTED: tl.constexpr = tables.plan.key_order is not None
     if tables.gains is None:
-        state = walk(STEP, state, context, span, SPEC.block_n, False, False, SPEC)
-    elif tl.max(rows.boosted.to(tl.int32)) > 0:
-        state = walk(STEP, state, context, span, SPEC.block_n, True, True, SPEC)
+        state = walk(STEP, state, context, span, SPEC.block_n, SORTED, False, False, SPEC)
+    elif uniform(tl.max(rows.boosted.to(tl.int32)), SPEC) > 0:
+        state = walk(STEP, state, context, span, SPEC.block_n, True, True, True, SPEC)
     else:
-        state = walk(STEP, state, context, span, SPEC.block_n, False, False, SPEC)
+        state = walk(STEP, state, context, span, SPEC.block_n, SORTED, False, False, SPEC)
     return state

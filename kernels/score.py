@@ -24,4 +24,5 @@ def boost_slope(s, boosted, gains):
 @triton.jit
 def mask(s, slots, start, stop):
     """Apply after `boost`, so that no gain can bring a hidden key back."""
-    return tl.where((slots >= start) & (slots < stop), s, float("-inf"))
+    visible = (slots - start).to(tl.uint32) < (stop - start).to(tl.uint32)  # one comparison
+    return tl.where(visible, s, float("-inf"))

@@ -14,7 +14,7 @@ class Softmax(NamedTuple):
 
     peak: Any
     total: Any
-    values: Any
+    weighted: Any
 
 
 @triton.jit
@@ -39,12 +39,12 @@ def update_softmax(state, s, v, scale):
     weights = tl.exp2(s * scale - peak[:, None])
     decay = tl.exp2(state.peak - peak)
     total = state.total * decay + tl.sum(weights, axis=1)
-    return Softmax(peak, total, dot(weights.to(v.dtype), v, state.values * decay[:, None]))
+    return Softmax(peak, total, dot(weights.to(v.dtype), v, state.weighted * decay[:, None]))
 
 
 @triton.jit
 def finish_softmax(state, live):
     """The output and log2 of the sum of exponentials. Rows not `live` get 0 and +inf."""
     total = tl.where(live, state.total, 1.0)
-    out = tl.where(live[:, None], state.values * (1.0 / total)[:, None], 0.0)
+    out = tl.where(live[:, None], state.weighted * (1.0 / total)[:, None], 0.0)
     return out, tl.where(live, state.peak + tl.log2(total), float("inf"))

@@ -40,10 +40,10 @@ def load_keys(keys, slots, valid, SPEC: tl.constexpr):
 
 
 @triton.jit
-def modify(s, rows, tables, slots, valid, BOOST: tl.constexpr):
+def modify(s, rows, gains, slots, valid):
     """Boost and mask a (rows, keys) tile, as far as this tile needs either."""
-    if BOOST:
-        s = boost(s, rows.boosted[:, None], key_gains(tables, slots, valid)[None, :])
+    if gains is not None:
+        s = boost(s, rows.boosted[:, None], gains[None, :])
     if valid is not None:
         s = mask(s, slots[None, :], rows.start[:, None], rows.stop[:, None])
     return s
@@ -53,5 +53,6 @@ def modify(s, rows, tables, slots, valid, BOOST: tl.constexpr):
 def attend(state, context, slots, valid, BOOST: tl.constexpr, SPEC: tl.constexpr):
     queries, keys = context
     k, v = load_keys(keys, slots, valid, SPEC)
-    s = modify(dot(queries.tile, tl.trans(k)), queries.rows, keys.tables, slots, valid, BOOST)
+    gains = key_gains(keys.tables, slots, valid) if BOOST else None
+    s = modify(dot(queries.tile, tl.trans(k)), queries.rows, gains, slots, valid)
     return update_softmax(state, s, v, queries.scale)

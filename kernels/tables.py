@@ -71,8 +71,10 @@ def key_tokens(tables, slots, valid):
 @triton.jit
 def key_gains(tables, slots, valid):
     batch = tables.batch.to(tl.int64)
-    labels = load_vector(tables.plan.labels + batch * tables.n_slots + slots, valid, -1)
-    return tl.load(tables.gains + batch * tables.gains_stride + labels, labels >= 0, other=0.0)
+    labels = load_vector(tables.plan.labels + batch * tables.n_slots + slots, valid)
+    gains = tl.load(tables.gains + batch * tables.gains_stride + labels - 1, labels > 0, other=0.0)
+    # An identity. Without it, Triton 3.6 has each thread fetch all the columns that it holds.
+    return tl.gather(gains, tl.arange(0, slots.shape[0]), axis=0)
 
 
 @triton.jit
@@ -82,19 +84,19 @@ def row_statistic(buffer, tables, head, rows, SPEC: tl.constexpr):
 
 
 @triton.jit
-def load_vector(address, valid, OTHER: tl.constexpr):
-    """Load, with `OTHER` where not `valid` (None: all are)."""
-    return tl.load(address) if valid is None else tl.load(address, valid, other=OTHER)
+def load_vector(address, valid):
+    """Load, with zeros where not `valid` (None: all are)."""
+    return tl.load(address) if valid is None else tl.load(address, valid, other=0)
 
 
 @triton.jit
 def _plane(tables, PLANE: tl.constexpr, rows, valid):
     plane = tables.batch.to(tl.int64) * _PLANES + PLANE
-    return load_vector(tables.plan.rows + plane * tables.n_queries + rows, valid, 0)
+    return load_vector(tables.plan.rows + plane * tables.n_queries + rows, valid)
 
 
 @triton.jit
 def _permute(order, batch, length, index, valid):
     if order is not None:
-        index = load_vector(order + batch.to(tl.int64) * length + index, valid, 0)
+        index = load_vector(order + batch.to(tl.int64) * length + index, valid)
     return index

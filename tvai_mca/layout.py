@@ -144,9 +144,9 @@ def _check_segments(segments: Tensor) -> None:
 
 
 def _labels(segments: Tensor, n_keys: int) -> Tensor:
-    """The segment of each key, or -1: a running sum of steps at the segments' ends."""
+    """The segment of each key from 1, or 0: a running sum of steps at the segments' ends."""
     batch, count, _ = segments.shape
     height = torch.arange(1, count + 1, device=segments.device).expand(batch, -1)
     steps = segments.new_zeros(batch, n_keys + 1)
     steps = steps.scatter_add(1, segments[..., 0], height).scatter_add(1, segments[..., 1], -height)
-    return steps[:, :-1].cumsum(dim=1) - 1
+    return steps[:, :-1].cumsum(dim=1)

@@ -28,7 +28,7 @@ class Plan(NamedTuple):
         boosted branch of contrastive decoding shares the prompt and keeps its own history.
     query_order: (B, Lq), the query of each row. None if rows are in query order.
     key_order: (B, T >= Lk), the key in each slot. None if slots are in key order.
-    labels: (B, T), the index into the gains for each slot, or -1. None if nothing is boosted.
+    labels: (B, T), each slot's segment, counted from 1; 0 if it has none.
     """
 
     rows: Tensor

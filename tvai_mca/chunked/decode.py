@@ -20,7 +20,7 @@ class _Columns(NamedTuple):
     n_keys: int
     n_tail: int
     bias: Tensor | None  # (B, 1, 1, Lq, columns)
-    labels: Tensor | None  # (B, Lq × columns); -1 in rows that are not boosted
+    labels: Tensor | None  # (B, Lq × columns); 0 in rows that are not boosted
     blind: Tensor | None  # (B, 1, Lq, 1)
 
 
@@ -70,6 +70,6 @@ def _by_key(plan: Plan) -> _Columns:
     labels = None
     if plan.labels is not None:
         slots = torch.cat([slots, tail.clamp(max=plan.labels.shape[1] - 1)], dim=1)
-        labels = torch.where(boosted > 0, plan.labels.gather(1, slots)[:, None], -1).flatten(1)
+        labels = (boosted * plan.labels.gather(1, slots)[:, None]).flatten(1)
     blind = (start >= stop)[:, None]
     return _Columns(plan, n_keys, n_tail, bias, labels, blind if blind.any() else None)

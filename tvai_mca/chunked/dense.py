@@ -11,9 +11,9 @@ from torch import Tensor
 
 
 def slot_gains(gains: Tensor, labels: Tensor) -> Tensor:
-    """The gain of each of (B, n) labels; label -1 has none."""
+    """The gain of each of (B, n) labels; label 0 has none."""
     padded = torch.nn.functional.pad(gains, (1, 0)).expand(len(labels), -1)
-    return padded.gather(1, labels.long() + 1)
+    return padded.gather(1, labels.long())
 
 
 def forward(
