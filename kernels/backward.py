@@ -15,7 +15,15 @@ from tvai_mca.kernels.configs import specify
 from tvai_mca.kernels.memory import load_tile, store_tile, strided
 from tvai_mca.kernels.rope import Rotary
 from tvai_mca.kernels.schedule import locate, row_span, walk, walk_keys
-from tvai_mca.kernels.score import LOG2_E, boost, boost_slope, mask
+from tvai_mca.kernels.score import (
+    LOG2_E,
+    boost,
+    boost_slope,
+    mask,
+    score_arguments,
+    soft_cap,
+    through_cap,
+)
 from tvai_mca.kernels.softmax import dot
 from tvai_mca.kernels.step import Keys, Queries, load_keys, modify
 from tvai_mca.kernels.tables import (
@@ -52,19 +60,19 @@ class KeyTile(NamedTuple):
 def _dq_step(dq, context, slots, valid, BOOST: tl.constexpr, SPEC: tl.constexpr):
     queries, keys, upstream = context
     k, v = load_keys(keys, slots, valid, SPEC)
-    raw = dot(queries.tile, tl.trans(k))
+    raw = soft_cap(dot(queries.tile, tl.trans(k)), queries.cap)
     gains = key_gains(keys.tables, slots, valid) if BOOST else None
     s = modify(raw, queries.rows, gains, slots, valid)
     weights = tl.exp2(s * queries.scale - upstream.lse[:, None])
     ds = weights * (dot(upstream.d_out, tl.trans(v)) - upstream.delta[:, None])
     if BOOST:
         ds *= boost_slope(raw, queries.rows.boosted[:, None], gains[None, :])
-    return dot(ds.to(k.dtype), k, dq)
+    return dot(through_cap(ds, raw, queries.cap).to(k.dtype), k, dq)
 
 
 @triton.jit(do_not_specialize=SIZES, do_not_specialize_on_alignment=["gains"])
 def dq_kernel(
-    q, k, v, out, d_out, lse, delta, dq, scale,
+    q, k, v, out, d_out, lse, delta, dq, scale, cap,
     plan, gains, n_queries, n_slots, gains_stride,
     SPEC: tl.constexpr,
 ):  # fmt: skip
@@ -82,7 +90,8 @@ def dq_kernel(
     tl.store(row_statistic(delta, tables, head, index, SPEC), row_delta, valid)
     row_lse = tl.load(row_statistic(lse, tables, head, index, SPEC), valid, other=float("inf"))
 
-    queries = Queries(load_tile(q, batch, head, rows.query, valid, SPEC), rows, scale * LOG2_E)
+    q_tile = load_tile(q, batch, head, rows.query, valid, SPEC)
+    queries = Queries(q_tile, rows, scale * LOG2_E, cap)
     keys = Keys(k, v, head // SPEC.group, tables, Rotary(None, None, 0), None)
     total = tl.zeros((SPEC.block_m, SPEC.block_d), tl.float32)
     context = (queries, keys, Upstream(d_out_tile, row_lse, row_delta))
@@ -94,14 +103,14 @@ def dq_kernel(
 def _dkdv_step(state, context, index, valid, BOOST: tl.constexpr, SPEC: tl.constexpr):
     """Tiles here are (keys, rows), so that neither product needs a transpose in registers."""
     dk, dv = state
-    keys, q, upstream, tables, head, scale = context
+    keys, q, upstream, tables, head, scale, cap = context
     rows = load_rows(tables, index, valid)
     q_tile = load_tile(q, tables.batch, head, rows.query, valid, SPEC)
     d_out = load_tile(upstream.d_out, tables.batch, head, rows.query, valid, SPEC)
     lse = load_vector(row_statistic(upstream.lse, tables, head, index, SPEC), valid)
     delta = load_vector(row_statistic(upstream.delta, tables, head, index, SPEC), valid)
 
-    raw = dot(keys.k, tl.trans(q_tile))
+    raw = soft_cap(dot(keys.k, tl.trans(q_tile)), cap)
     s = raw
     if BOOST:
         s = boost(s, rows.boosted[None, :], keys.gains[:, None])
@@ -111,12 +120,13 @@ def _dkdv_step(state, context, index, valid, BOOST: tl.constexpr, SPEC: tl.const
     ds = weights * (dot(keys.v, tl.trans(d_out)) - delta[None, :])
     if BOOST:
         ds *= boost_slope(raw, rows.boosted[None, :], keys.gains[:, None])
+    ds = through_cap(ds, raw, cap)
     return dot(ds.to(q_tile.dtype), q_tile, dk), dot(weights.to(d_out.dtype), d_out, dv)
 
 
 @triton.jit(do_not_specialize=[*SIZES, "n_keys"], do_not_specialize_on_alignment=["gains"])
 def dkdv_kernel(
-    q, k, v, d_out, lse, delta, dk, dv, scale, n_keys,
+    q, k, v, d_out, lse, delta, dk, dv, scale, cap, n_keys,
     plan, gains, n_queries, n_slots, gains_stride,
     SPEC: tl.constexpr,
 ):  # fmt: skip
@@ -140,7 +150,7 @@ def dkdv_kernel(
     SORTED: tl.constexpr = plan.query_order is not None
     for member in range(SPEC.group):
         head = kv_head * SPEC.group + member
-        context = (keys, q, Upstream(d_out, lse, delta), tables, head, scale * LOG2_E)
+        context = (keys, q, Upstream(d_out, lse, delta), tables, head, scale * LOG2_E, cap)
         state = walk(_dkdv_step, state, context, span, SPEC.block_m, SORTED, False, BOOST, SPEC)
     store_tile(dk, batch, kv_head, tokens, valid, state[0] * scale, SPEC)
     store_tile(dv, batch, kv_head, tokens, valid, state[1], SPEC)
@@ -156,16 +166,16 @@ def backward(call: Call, out: Tensor, lse: Tensor, d_out: Tensor) -> tuple[Tenso
         d_out = d_out.contiguous()  # out.sum() hands back a broadcast scalar
     inputs = strided(q), strided(k), strided(v)
     upstream = Upstream(strided(d_out), lse, torch.empty_like(lse))
-    tables = table_arguments(call.plan, call.gains)
+    score, tables = score_arguments(call), table_arguments(call.plan, call.gains)
 
     spec, tiles = specify("dq", q, k, v, out, d_out, dq)
     dq_kernel[(batch * heads * tiles.count_m(n_queries),)](
-        *inputs, strided(out), *upstream, strided(dq), call.scale, *tables, spec,
+        *inputs, strided(out), *upstream, strided(dq), *score, *tables, spec,
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     spec, tiles = specify("dkdv", q, k, v, d_out, dk, dv)
     dkdv_kernel[(batch * kv_heads * tiles.count_n(n_keys),)](
-        *inputs, *upstream, strided(dk), strided(dv), call.scale, n_keys, *tables, spec,
+        *inputs, *upstream, strided(dk), strided(dv), *score, n_keys, *tables, spec,
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     return dq, dk, dv

@@ -13,7 +13,7 @@ from tvai_mca.kernels.configs import MAX_SPLITS, count_splits, specify
 from tvai_mca.kernels.memory import store_tile, strided
 from tvai_mca.kernels.rope import Rotary, load_rotated, table
 from tvai_mca.kernels.schedule import key_span, stages
-from tvai_mca.kernels.score import LOG2_E
+from tvai_mca.kernels.score import LOG2_E, score_arguments
 from tvai_mca.kernels.softmax import LOWEST, Softmax, empty_softmax, finish_softmax
 from tvai_mca.kernels.step import Keys, Queries, attend
 from tvai_mca.kernels.tables import SIZES, Rows, Tables, load_forks, load_rows, table_arguments
@@ -28,7 +28,7 @@ _EXTRA = tl.constexpr(4)
     do_not_specialize=[*SIZES, "n_keys", "n_splits"], do_not_specialize_on_alignment=["gains"]
 )
 def decode_kernel(
-    q, k, v, tail_k, tail_v, out, partials, cos, sin, scale, n_keys, n_splits,
+    q, k, v, tail_k, tail_v, out, partials, cos, sin, scale, cap, n_keys, n_splits,
     plan, gains, n_queries, n_slots, gains_stride,
     SPEC: tl.constexpr,
 ):  # fmt: skip
@@ -44,17 +44,19 @@ def decode_kernel(
 
     # Each split takes an equal run of the shared tiles followed by the tail's tiles.
     forks = rows.stop if tail_k is None else load_forks(tables, index, valid)
-    shared, tail = key_span(rows.start, forks), key_span(forks, rows.stop)
+    turn = tl.maximum(forks, rows.start)  # a sliding window may have passed the fork
+    shared, tail = key_span(rows.start, turn), key_span(turn, rows.stop)
     n_shared = tl.cdiv(shared.stop - shared.start, SPEC.block_n)
     n_tail = 0 if tail_k is None else tl.cdiv(tail.stop - tail.start, SPEC.block_n)
     run = tl.cdiv(n_shared + n_tail, n_splits)
 
-    queries = Queries(q_tile, Rows(index, rows.start, forks, rows.boosted), scale * LOG2_E)
+    queries = Queries(q_tile, Rows(index, rows.start, turn, rows.boosted), scale * LOG2_E, cap)
     keys = Keys(k, v, kv_head, tables, Rotary(cos, sin, 0), None)
     state = _attend_run(empty_softmax(SPEC), (queries, keys), shared, split * run, run, SPEC)
     if tail_k is not None:
-        own = Queries(q_tile, Rows(index, forks, rows.stop, rows.boosted), queries.scale)
-        own_keys = Keys(tail_k, tail_v, kv_head, tables, Rotary(None, None, 0), tail.start)
+        own = Queries(q_tile, Rows(index, turn, rows.stop, rows.boosted), queries.scale, cap)
+        fork = key_span(forks, rows.stop).start
+        own_keys = Keys(tail_k, tail_v, kv_head, tables, Rotary(None, None, 0), fork)
         state = _attend_run(state, (own, own_keys), tail, split * run - n_shared, run, SPEC)
 
     if partials is None:
@@ -117,7 +119,7 @@ def decode(call: Call) -> Tensor:
     target = strided(out)
     decode_kernel[(batch * kv_heads, n_splits, row_tiles)](
         strided(q), strided(k), strided(v), strided(call.tail_k), strided(call.tail_v),
-        target, partials, table(cos), table(sin), call.scale, n_keys, n_splits,
+        target, partials, table(cos), table(sin), *score_arguments(call), n_keys, n_splits,
         *table_arguments(call.plan, call.gains), spec,
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip

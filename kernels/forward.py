@@ -9,7 +9,7 @@ from tvai_mca.kernels.configs import specify
 from tvai_mca.kernels.memory import store_tile, strided
 from tvai_mca.kernels.rope import Rotary, load_rotated, rotate, table
 from tvai_mca.kernels.schedule import locate, walk_keys
-from tvai_mca.kernels.score import LOG2_E
+from tvai_mca.kernels.score import LOG2_E, score_arguments
 from tvai_mca.kernels.softmax import empty_softmax, finish_softmax
 from tvai_mca.kernels.step import Keys, Queries, attend
 from tvai_mca.kernels.tables import SIZES, Tables, load_rows, row_statistic, table_arguments
@@ -18,7 +18,7 @@ from tvai_mca.plan import Call
 
 @triton.jit(do_not_specialize=[*SIZES, "n_keys"], do_not_specialize_on_alignment=["gains"])
 def forward_kernel(
-    q, k, v, out, lse, cos, sin, scale, n_keys,
+    q, k, v, out, lse, cos, sin, scale, cap, n_keys,
     plan, gains, n_queries, n_slots, gains_stride,
     SPEC: tl.constexpr,
 ):  # fmt: skip
@@ -31,7 +31,7 @@ def forward_kernel(
 
     rotary = Rotary(cos, sin, n_keys - n_queries)
     q_tile = load_rotated(q, batch, head, rows.query, valid, rotary, SPEC)
-    queries = Queries(q_tile, rows, scale * LOG2_E)
+    queries = Queries(q_tile, rows, scale * LOG2_E, cap)
     keys = Keys(k, v, head // SPEC.group, tables, Rotary(None, None, 0), None)
     state = walk_keys(attend, empty_softmax(SPEC), (queries, keys), tables, rows, SPEC)
 
@@ -51,7 +51,7 @@ def prefill(call: Call, lse: Tensor | None) -> Tensor:
     spec, tiles = specify("forward", q, k, v, out, cos=cos, sin=sin)
     forward_kernel[(batch * heads * tiles.count_m(n_queries),)](
         strided(q), strided(k), strided(v), strided(out), lse,
-        table(cos), table(sin), call.scale, k.shape[2],
+        table(cos), table(sin), *score_arguments(call), k.shape[2],
         *table_arguments(call.plan, call.gains), spec,
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip

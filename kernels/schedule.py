@@ -63,7 +63,9 @@ def row_span(tables, first_slot, last_slot):
         n_full += tl.sum(full.to(tl.int32))
     first = tl.minimum(first, last)
     unbroken = n_full == full_last - full_first
-    return Span(first, last, tl.where(unbroken, full_first, first), tl.where(unbroken, full_last, 0))
+    return Span(
+        first, last, tl.where(unbroken, full_first, first), tl.where(unbroken, full_last, 0)
+    )
 
 
 @triton.jit

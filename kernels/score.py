@@ -1,4 +1,4 @@
-"""The TVAI boost and the mask, for every kernel.
+"""The soft cap, the TVAI boost and the mask, in that order, for every kernel.
 
 Scores here are q·k before scaling; the boost commutes with a positive scale. Arguments come
 already broadcast, so a tile may be (rows, keys) or its transpose.
@@ -7,7 +7,31 @@ already broadcast, so a tile may be (rows, keys) or its transpose.
 import triton
 import triton.language as tl
 
+from tvai_mca.plan import Call
+
 LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+def score_arguments(call: Call) -> tuple[float, float | None]:
+    """A kernel's `scale` and `cap`."""
+    return call.scale, None if call.softcap is None else call.softcap / call.scale
+
+
+@triton.jit
+def soft_cap(s, cap):
+    """cap·tanh(s / cap), or `s` if `cap` is None. `cap` is the model's, divided by the scale."""
+    if cap is not None:
+        e = tl.exp2(tl.abs(s) * (-2 * LOG2_E / cap))
+        s = tl.where(s < 0, -cap, cap) * ((1 - e) / (1 + e))
+    return s
+
+
+@triton.jit
+def through_cap(ds, capped, cap):
+    """Carry a gradient back through `soft_cap`, given its result."""
+    if cap is not None:
+        ds *= 1 - capped * capped * (1 / (cap * cap))
+    return ds
 
 
 @triton.jit

@@ -7,17 +7,18 @@ import triton.language as tl
 
 from tvai_mca.kernels.memory import load_tile
 from tvai_mca.kernels.rope import load_rotated
-from tvai_mca.kernels.score import boost, mask
+from tvai_mca.kernels.score import boost, mask, soft_cap
 from tvai_mca.kernels.softmax import dot, update_softmax
 from tvai_mca.kernels.tables import key_gains, key_tokens
 
 
 class Queries(NamedTuple):
-    """A tile of queries, their rows of the plan, and the scale times log2(e)."""
+    """A tile of queries, their rows of the plan, the scale times log2(e), and the soft cap."""
 
     tile: Any
     rows: Any
     scale: Any
+    cap: Any
 
 
 class Keys(NamedTuple):
@@ -54,5 +55,6 @@ def attend(state, context, slots, valid, BOOST: tl.constexpr, SPEC: tl.constexpr
     queries, keys = context
     k, v = load_keys(keys, slots, valid, SPEC)
     gains = key_gains(keys.tables, slots, valid) if BOOST else None
-    s = modify(dot(queries.tile, tl.trans(k)), queries.rows, gains, slots, valid)
+    s = soft_cap(dot(queries.tile, tl.trans(k)), queries.cap)
+    s = modify(s, queries.rows, gains, slots, valid)
     return update_softmax(state, s, v, queries.scale)

@@ -1,7 +1,16 @@
 """Fused attention with the TVAI boost and the MCA mask."""
 
+from tvai_mca.hf import Family, Grid, configure, register_family
 from tvai_mca.interface import attention
 from tvai_mca.layout import Layout
 from tvai_mca.positions import grid_positions
 
-__all__ = ["Layout", "attention", "grid_positions"]
+__all__ = [
+    "Family",
+    "Grid",
+    "Layout",
+    "attention",
+    "configure",
+    "grid_positions",
+    "register_family",
+]

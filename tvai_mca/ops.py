@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tvai_mca.plan import Call, Plan
+from tvai_mca.unfused import unfused_attention
 
 BACKENDS = ("triton", "torch", "reference")
 _MODULES = {"triton": "tvai_mca.kernels.launch", "torch": "tvai_mca.chunked"}
@@ -20,9 +21,8 @@ _MAX_KERNEL_DIM = 256
 _CALL = (
     "Tensor q, Tensor k, Tensor v, Tensor rows, Tensor? query_order, Tensor? key_order, "
     "Tensor? labels, float scale, Tensor? gains, Tensor? cos, Tensor? sin, "
-    "Tensor? tail_k, Tensor? tail_v"
+    "Tensor? tail_k, Tensor? tail_v, float? softcap"
 )
-_SCALE = 7  # its index there
 
 
 def choose_backend(backend: str | None, device: torch.device) -> str:
@@ -37,7 +37,9 @@ def choose_backend(backend: str | None, device: torch.device) -> str:
 
 
 def attend(call: Call, backend: str) -> Tensor:
-    """Run a call on the "triton" or the "torch" backend."""
+    """Run a call on a backend that `choose_backend` has returned."""
+    if backend == "reference":
+        return unfused_attention(call)
     q, k, v = call.q, call.k, call.v
     if backend == "triton" and (q.dtype == torch.float64 or q.shape[3] > _MAX_KERNEL_DIM):
         raise ValueError(
@@ -70,7 +72,8 @@ def _flatten(call: Call) -> tuple[Any, ...]:
 
 
 def _unflatten(flat: Any) -> Call:
-    return Call._make((*flat[:3], Plan._make(flat[3:_SCALE]), *flat[_SCALE:]))
+    end = 3 + len(Plan._fields)
+    return Call._make((*flat[:3], Plan._make(flat[3:end]), *flat[end:]))
 
 
 def _empty_lse(q: Tensor, training: bool) -> Tensor:
@@ -98,7 +101,9 @@ def _(*args: Any) -> tuple[Tensor, Tensor]:
 @torch.library.custom_op(
     "tvai_mca::attention_backward",
     mutates_args=(),
-    schema=f"({_CALL}, str backend, Tensor out, Tensor lse, Tensor d_out) -> (Tensor, Tensor, Tensor)",
+    schema=(
+        f"({_CALL}, str backend, Tensor out, Tensor lse, Tensor d_out) -> (Tensor, Tensor, Tensor)"
+    ),
 )
 def _attention_backward(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
     *flat, backend, out, lse, d_out = args
@@ -122,14 +127,14 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     *flat, ctx.backend, training = inputs
     if not training or _unflatten(flat).tail_k is not None:
         raise ValueError("gradients need training=True, and a call without a tail")
-    ctx.scale = flat.pop(_SCALE)
-    ctx.save_for_backward(*flat, *output)
+    ctx.numbers = {i: x for i, x in enumerate(flat) if not isinstance(x, Tensor)}
+    ctx.save_for_backward(*(x if isinstance(x, Tensor) else None for x in flat), *output)
     ctx.mark_non_differentiable(output[1])
 
 
 def _differentiate(ctx: Any, d_out: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    *flat, out, lse = ctx.saved_tensors
-    flat.insert(_SCALE, ctx.scale)
+    *tensors, out, lse = ctx.saved_tensors
+    flat = [ctx.numbers.get(i, x) for i, x in enumerate(tensors)]
     gradients = _attention_backward(*flat, ctx.backend, out, lse, d_out)
     return *gradients, *[None] * (len(flat) - 1)
 

@@ -2,7 +2,8 @@
 
 Once keys are sorted by position, with padding at the ends, each query sees one unbroken range of
 them. An index into that sorted order is a *slot*. Causal, MCA and padded masks all reduce to a
-range of slots per query, so the backends know one mechanism and no mask by name.
+range of slots per query, as do sliding windows and bidirectional blocks, so the backends know one
+mechanism and no mask by name.
 """
 
 from typing import NamedTuple
@@ -47,6 +48,7 @@ class Call(NamedTuple):
     gains: contiguous float32 (S,) or (B, S); given only if the plan has labels.
     tail_k, tail_v: (B, Hkv, any length, D), already rotated; only for decode steps. Rows that read
         the tail share one FORK per batch entry, and the other rows have FORK = STOP.
+    softcap: c in s = c·tanh(s / c), which comes before the boost.
     """
 
     q: Tensor
@@ -59,6 +61,17 @@ class Call(NamedTuple):
     sin: Tensor | None = None
     tail_k: Tensor | None = None
     tail_v: Tensor | None = None
+    softcap: float | None = None
+
+
+class Window(NamedTuple):
+    """A lower bound on what rows see: keys whose place, (B, Lk), is `earliest`, (B, Lq), or later.
+
+    Places must not fall in slot order.
+    """
+
+    places: Tensor
+    earliest: Tensor
 
 
 def make_rows(start: Tensor, stop: Tensor, boosted: Tensor, fork: Tensor | None = None) -> Tensor:
@@ -73,13 +86,26 @@ def is_sorted(positions: Tensor, key_mask: Tensor) -> Tensor:
     return (rank[:, 1:] >= rank[:, :-1]).all()
 
 
+def slot_order(positions: Tensor, key_mask: Tensor) -> Tensor:
+    """Return the key in each slot, as `make_plan` sorts them."""
+    return _rank(positions, key_mask, keep_trailing=False).argsort(stable=True)
+
+
 def make_plan(
-    positions: Tensor, key_mask: Tensor, labels: Tensor | None, boosted: Tensor, *, sort: bool
+    positions: Tensor,
+    key_mask: Tensor,
+    labels: Tensor | None,
+    boosted: Tensor,
+    *,
+    sort: bool,
+    queries: Tensor | None = None,
+    window: Window | None = None,
 ) -> Plan:
-    """Plan the last Lq tokens' attention, without reading any value on the host.
+    """Plan the attention of Lq tokens, without reading any value on the host.
 
     `positions` (int64), `key_mask` and `labels` are (B, Lk); `boosted` is (B, Lq). `sort` may be
-    False where `is_sorted` holds, which spares the backends a gather.
+    False where `is_sorted` holds, which spares the backends a gather. `queries` holds each query's
+    token, (B, Lq); by default they are the last Lq.
     """
     n_keys, n_queries = positions.shape[1], boosted.shape[1]
     rank = _rank(positions, key_mask, keep_trailing=not sort)
@@ -88,11 +114,18 @@ def make_plan(
         rank, key_order = rank.sort(stable=True)
         labels = None if labels is None else labels.gather(1, key_order)
     start = (rank == _FIRST).sum(dim=1, keepdim=True)
-    stop = torch.searchsorted(rank, positions[:, n_keys - n_queries :].contiguous(), right=True)
+    own = positions[:, n_keys - n_queries :] if queries is None else positions.gather(1, queries)
+    stop = torch.searchsorted(rank, own.contiguous(), right=True)
+    if window is not None:
+        places = _rank(window.places, key_mask, keep_trailing=not sort)
+        places = places if key_order is None else places.gather(1, key_order)
+        start = torch.searchsorted(places, window.earliest.contiguous()).minimum(stop)
     if sort and n_queries > DECODE_QUERIES:
         # Rows with like ranges share a tile, and the boosted ones share the last tiles.
         query_order = (stop + boosted * (n_keys + 1)).argsort(stable=True)
-        stop, boosted = stop.gather(1, query_order), boosted.gather(1, query_order)
+        start, stop, boosted = (
+            plane.expand_as(query_order).gather(1, query_order) for plane in (start, stop, boosted)
+        )
     tables = (None if t is None else t.int().contiguous() for t in (query_order, key_order, labels))
     return Plan(make_rows(start, stop, boosted), *tables)
 

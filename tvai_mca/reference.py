@@ -24,24 +24,21 @@ def eager_attention(
     scale: float | None = None,
 ) -> Tensor:
     """Compute `tvai_mca.attention` in the dtype of `q`, without checking the arguments."""
-    batch, heads, n_queries, dim = q.shape
+    batch, _, n_queries, dim = q.shape
     j = torch.arange(k.shape[2], device=q.device)  # sequence index of each key
     i = j[len(j) - n_queries :]  # and of each query
 
     if rotary is not None:
         cos, sin = (table.to(q.dtype)[:, None] for table in rotary)
         q, k = _rotate(q, cos[:, :, i], sin[:, :, i]), _rotate(k, cos, sin)
-    k = k.repeat_interleave(heads // k.shape[1], dim=1)
-    v = v.repeat_interleave(heads // v.shape[1], dim=1)
 
-    s = q @ k.mT * (dim**-0.5 if scale is None else scale)
-
-    # TVAI, equations 7 and 8: s' = s + g·|s|, for boosted rows and keys inside a segment.
+    # TVAI: a boosted row gives each key the gain of its segment.
+    g = None
     if gains is not None and layout.segments is not None:
         inside = (layout.segments[..., :1] <= j) & (j < layout.segments[..., 1:])
-        g = (inside * gains.to(s.dtype)[..., None]).sum(dim=1)
+        of_key = (inside * gains.to(q.dtype)[..., None]).sum(dim=1)
         first = len(j) - 1 if layout.boost_from is None else layout.boost_from[:, None, None, None]
-        s = s + (i[:, None] >= first) * g[:, None, None, :] * s.abs()
+        g = (i[:, None] >= first) * of_key[:, None, None, :]
 
     # MCA: query i sees key j iff position[j] <= position[i].
     position = j.expand(batch, -1) if layout.positions is None else layout.positions
@@ -49,6 +46,26 @@ def eager_attention(
     if layout.key_mask is not None:
         visible = visible & layout.key_mask[:, None, None, :]
 
+    return dense_attention(q, k, v, visible, g, dim**-0.5 if scale is None else scale)
+
+
+def dense_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    visible: Tensor,
+    g: Tensor | None,
+    scale: float,
+    softcap: float | None = None,
+) -> Tensor:
+    """Attention under a boolean mask and gains that broadcast to (B, H, Lq, Lk)."""
+    k = k.repeat_interleave(q.shape[1] // k.shape[1], dim=1)
+    v = v.repeat_interleave(q.shape[1] // v.shape[1], dim=1)
+    s = q @ k.mT * scale
+    if softcap is not None:
+        s = softcap * torch.tanh(s / softcap)
+    if g is not None:
+        s = s + g * s.abs()  # TVAI, equations 7 and 8
     blind = ~visible.any(dim=-1, keepdim=True)
     weights = s.masked_fill(~visible & ~blind, -torch.inf).softmax(dim=-1)
     return (weights @ v).masked_fill(blind, 0)

@@ -67,7 +67,9 @@ def test_left_padding(backend):
     layout = tvai_mca.Layout(segments=short.segments + 130, key_mask=key_mask)
     results = assert_parity(backend, q, k, v, layout, gains, grad=True)
     assert all((x[:, :, :130] == 0).all() for x in results)
-    unpadded = tvai_mca.attention(*(x[:, :, 130:] for x in (q, k, v)), short, gains, backend=backend)
+    unpadded = tvai_mca.attention(
+        *(x[:, :, 130:] for x in (q, k, v)), short, gains, backend=backend
+    )
     torch.testing.assert_close(results[0][:, :, 130:], unpadded)
 
 
@@ -137,7 +139,8 @@ def test_gradients_are_deterministic(backend):
 @pytest.mark.parametrize("scheme", ["raster", "manhattan"])
 @pytest.mark.parametrize(("n_queries", "grad"), [(1, False), (None, False), (None, True)])
 @pytest.mark.parametrize(
-    ("batch", "heads", "dim", "side"), [(4, (32, 32), 128, 24), (1, (28, 4), 128, 55), (2, (9, 3), 64, 33)]
+    ("batch", "heads", "dim", "side"),
+    [(4, (32, 32), 128, 24), (1, (28, 4), 128, 55), (2, (9, 3), 64, 33)],
 )
 def test_full_sizes(backend, dtype, scheme, n_queries, grad, batch, heads, dim, side):
     positions = image_positions(35, (side, side), 29, scheme=scheme).expand(batch, -1)

@@ -12,13 +12,19 @@ from tvai_mca.plan import BOOSTED, START, STOP
 
 # From 192 rows on, PyTorch's CPU kernel uses wider matrix products.
 _MASKED_ROWS = 192
-_BOOSTED_ROWS = 32
+_DENSE_ROWS = 32
+
+Kind = Literal["causal", "masked", "capped", "boosted"]
 
 
 class Block(NamedTuple):
-    """Rows and slots of a plan. A "causal" block is a square that needs no mask array."""
+    """Rows and slots of a plan.
 
-    kind: Literal["causal", "masked", "boosted"]
+    A "causal" block is a square that needs no mask array. "capped" and "boosted" blocks have their
+    scores written out.
+    """
+
+    kind: Kind
     rows: slice
     slots: slice
     start: np.ndarray
@@ -39,7 +45,7 @@ class Block(NamedTuple):
         return bias
 
 
-def blocks(planes: np.ndarray, boost: bool, causal: bool) -> Iterator[Block]:
+def blocks(planes: np.ndarray, boost: bool, cap: bool, causal: bool) -> Iterator[Block]:
     """Cover the rows of `planes`, (PLANES, Lq), that see any key.
 
     A causal block can be any size, so `causal` must be False where its scores would be written out.
@@ -47,16 +53,17 @@ def blocks(planes: np.ndarray, boost: bool, causal: bool) -> Iterator[Block]:
     start, stop = planes[START], planes[STOP]
     kinds = (start < stop) * (1 + boost * planes[BOOSTED])  # 0: blind, 1: plain, 2: boosted
 
-    def block(kind: Literal["causal", "masked", "boosted"], first: int, last: int) -> Block:
+    def block(kind: Kind, first: int, last: int) -> Block:
         rows = slice(first, last)
         slots = slice(int(start[rows].min()), int(stop[rows].max()))
         return Block(kind, rows, slots, start[rows], stop[rows])
 
     changes = (np.flatnonzero(np.diff(kinds)) + 1).tolist()
     for first, last in itertools.pairwise([0, *changes, len(kinds)]):
-        if kinds[first] == 2:
-            for row in range(first, last, _BOOSTED_ROWS):
-                yield block("boosted", row, min(row + _BOOSTED_ROWS, last))
+        if kinds[first] == 2 or (kinds[first] == 1 and cap):
+            kind: Kind = "boosted" if kinds[first] == 2 else "capped"
+            for row in range(first, last, _DENSE_ROWS):
+                yield block(kind, row, min(row + _DENSE_ROWS, last))
         elif kinds[first] == 1:
             steps = start[first] + np.arange(1, last - first + 1)
             on_stairs = (start[first:last] == start[first]) & (stop[first:last] == steps)

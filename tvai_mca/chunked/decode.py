@@ -48,7 +48,7 @@ def decode(call: Call) -> Tensor:
             values.append(call.tail_v[piece.batch, piece.kv_heads, :n_tail])
         own_bias, own_gain = (None if t is None else t[piece.batch] for t in (bias, gain))
         out[piece.batch, piece.heads] = dense.forward(
-            q, keys, values, own_bias, own_gain, call.scale
+            q, keys, values, own_bias, own_gain, call.scale, call.softcap
         )
     return out if blind is None else out.masked_fill_(blind, 0)
 
@@ -64,7 +64,7 @@ def _by_key(plan: Plan) -> _Columns:
         slots = plan.key_order.argsort()[:, :n_keys]
     tail = fork.amin(dim=1) + torch.arange(n_tail, device=rows.device)
     sees_keys = (start <= slots[:, None]) & (slots[:, None] < fork)
-    sees_tail = (fork <= tail[:, None]) & (tail[:, None] < stop)
+    sees_tail = (fork.maximum(start) <= tail[:, None]) & (tail[:, None] < stop)
     sees = torch.cat([sees_keys, sees_tail], dim=2)
     bias = None if sees.all() else torch.where(sees, 0.0, -torch.inf)[:, None, None]
     labels = None

@@ -1,4 +1,4 @@
-"""Attention with its scores written out, for the few rows that a fused kernel cannot boost.
+"""Attention with its scores written out, for the rows that a fused kernel cannot boost or cap.
 
 `bias` (0 or -inf) and `gain` broadcast to (B, Hkv, group, rows, keys). Arithmetic is in float32
 or wider.
@@ -23,11 +23,13 @@ def forward(
     bias: Tensor | None,
     gain: Tensor | None,
     scale: float,
+    softcap: float | None,
 ) -> Tensor:
     """Attend to several runs of keys as if they were joined."""
     packed = _pack(q, keys[0]) * scale
     scores = [packed @ _widen(k).mT for k in keys]
-    weights = _weights(scores[0] if len(keys) == 1 else torch.cat(scores, dim=3), q, bias, gain)
+    joined = scores[0] if len(keys) == 1 else torch.cat(scores, dim=3)
+    weights = _weights(_cap(joined, softcap), q, bias, gain)
     runs = weights.split([k.shape[2] for k in keys], dim=3) if len(keys) > 1 else [weights]
     out = runs[0] @ _widen(values[0])
     for run, v in zip(runs[1:], values[1:], strict=True):
@@ -43,16 +45,24 @@ def backward(
     bias: Tensor | None,
     gain: Tensor | None,
     scale: float,
+    softcap: float | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     packed, d_out, k, v = _pack(q, k) * scale, _pack(d_out, k), _widen(k), _widen(v)
-    scores = packed @ k.mT
+    scores = _cap(packed @ k.mT, softcap)
+    cap_slope = None if softcap is None else 1 - (scores / softcap).square_()
     slope = None if gain is None else _by_row(scores, q).sign().mul_(gain).add_(1)
     weights = _weights(scores, q, bias, gain)
     ds = (d_out @ v.mT).mul_(weights)
     ds.addcmul_(weights, ds.sum(dim=3, keepdim=True), value=-1)
     if slope is not None:
         _by_row(ds, q).mul_(slope)
+    if cap_slope is not None:
+        ds.mul_(cap_slope)
     return (ds @ k).mul_(scale).view(q.shape), ds.mT @ packed, weights.mT @ d_out
+
+
+def _cap(scores: Tensor, softcap: float | None) -> Tensor:
+    return scores if softcap is None else scores.div_(softcap).tanh_().mul_(softcap)
 
 
 def _weights(scores: Tensor, q: Tensor, bias: Tensor | None, gain: Tensor | None) -> Tensor:

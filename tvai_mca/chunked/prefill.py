@@ -33,9 +33,9 @@ def forward(call: Call, lse: Tensor | None) -> Tensor:
         for block in work:
             own_q, own_k, own_v = q[:, :, block.rows], k[:, :, block.slots], v[:, :, block.slots]
             bias, causal = block.bias(q), block.kind == "causal"
-            if block.kind == "boosted":
-                gain = _gain(call, piece, block)
-                result = dense.forward(own_q, [own_k], [own_v], bias, gain, call.scale)
+            if block.kind in ("boosted", "capped"):
+                score = _gain(call, piece, block), call.scale, call.softcap
+                result = dense.forward(own_q, [own_k], [own_v], bias, *score)
             elif lse is not None and q.is_cpu:
                 result, piece.of_queries(lse)[:, :, block.rows] = _flash(
                     own_q, own_k, own_v, is_causal=causal, attn_mask=bias, scale=call.scale
@@ -60,8 +60,9 @@ def backward(call: Call, out: Tensor, lse: Tensor, d_out: Tensor) -> tuple[Tenso
         for block in work:
             rows, slots, bias = block.rows, block.slots, block.bias(q)
             inputs = own_d_out[:, :, rows], q[:, :, rows], k[:, :, slots], v[:, :, slots]
-            if block.kind == "boosted" or not q.is_cpu:
-                parts = dense.backward(*inputs, bias, _gain(call, piece, block), call.scale)
+            if block.kind in ("boosted", "capped") or not q.is_cpu:
+                score = _gain(call, piece, block), call.scale, call.softcap
+                parts = dense.backward(*inputs, bias, *score)
             else:
                 saved = own_out[:, :, rows], piece.of_queries(lse)[:, :, rows]
                 causal = block.kind == "causal"
@@ -86,7 +87,8 @@ def _schedule(
     limit = _PIECE // (max(heads // kv_heads * n_queries, n_keys) * dim)
     for _, run in itertools.groupby(range(batch), lambda b: [t[b].tobytes() for t in tables]):
         first, *rest = run
-        work = list(blocks(tables[0][first], boost=call.gains is not None, causal=fused))
+        boost, cap = call.gains is not None, call.softcap is not None
+        work = list(blocks(tables[0][first], boost, cap, causal=fused))
         query_order = None if plan.query_order is None else plan.query_order[first].long()
         key_order = None if plan.key_order is None else plan.key_order[first, :n_keys].long()
         for piece in pieces(call, range(first, first + 1 + len(rest)), limit):

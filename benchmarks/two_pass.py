@@ -1,0 +1,206 @@
+"""TVAI and MCA as their authors run them: eager n×n attention, and the whole model twice.
+
+It is the baseline for `generate` and the oracle for the model tests, so it imports nothing from
+tvai_mca. It takes left-padded batches.
+"""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Container, Iterator, Sequence
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from transformers.masking_utils import eager_mask
+
+NAME = "two_pass_eager"
+
+
+@dataclasses.dataclass(frozen=True)
+class Method:
+    """`grids` turns MCA on: (height, width, newline) of the batch's grids, repeated as needed."""
+
+    alpha: float = 0.0
+    beta: float = 0.0
+    gamma: float = 1.0
+    text_layers: Container[int] = ()
+    image_layers: Container[int] = ()
+    instruction_start: int | Sequence[int] = 1
+    grids: Sequence[tuple[int, int, bool]] = ()
+
+
+class _Pass:
+    """What the attention function needs of one forward pass."""
+
+    def __init__(self, method: Method, text: Tensor, image: Tensor, positions: Tensor | None):
+        self.method, self.text, self.image, self.positions = method, text, image, positions
+        self.weights: list[Tensor] | None = None  # set to a list to collect them
+
+
+def _attention(
+    module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Tensor | None, **kwargs: Any
+) -> tuple[Tensor, None]:
+    state: _Pass = kwargs["two_pass"]
+    method, group = state.method, q.shape[1] // k.shape[1]
+    if group > 1:
+        k, v = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)
+    s = q @ k.mT * kwargs["scaling"]
+    if cap := kwargs.get("softcap"):
+        s = cap * torch.tanh(s / cap)
+    for gain, layers, keys in (
+        (method.alpha, method.text_layers, state.text),
+        (method.beta, method.image_layers, state.image),
+    ):
+        if gain and module.layer_idx in layers:
+            last = s[:, :, -1, : keys.shape[1]]
+            last += gain * last.abs() * keys[:, None]
+    if state.positions is not None:
+        theirs, own = state.positions[:, None, None], state.positions[:, None, -q.shape[2] :, None]
+        window = kwargs.get("sliding_window") or math.inf
+        s = s.masked_fill((theirs > own) | (theirs < 0) | (own - theirs >= window), -3e4)
+    elif attention_mask is not None:
+        s = s + attention_mask
+    weights = s.softmax(dim=-1, dtype=torch.float32).to(q.dtype)
+    if state.weights is not None:
+        state.weights.append(weights)
+    return (weights @ v).transpose(1, 2).contiguous(), None
+
+
+transformers.AttentionInterface.register(NAME, _attention)
+transformers.AttentionMaskInterface.register(NAME, eager_mask)
+
+
+def install(model: Any) -> Any:
+    """Switch the model's language model to the eager method."""
+    model.set_attn_implementation("eager" if model.config.sub_configs else NAME)
+    if model.config.sub_configs:
+        towers = {name: "sdpa" for name in model.config.sub_configs if name == "vision_config"}
+        model.set_attn_implementation(towers | {"text_config": NAME})
+    return model
+
+
+class TwoPass(transformers.LogitsProcessor):
+    """Call it with the tokens so far, and it returns the next token's scores.
+
+    As a logits processor it ignores the scores it is given, so that stock `generate` can drive it
+    through sampling and beams.
+    """
+
+    def __init__(self, model: Any, inputs: dict[str, Any], method: Method) -> None:
+        self.model, self.method, self.inputs = model, method, dict(inputs)
+        image = self.inputs.pop("image_mask", None)
+        if image is None:
+            ids = self.inputs["input_ids"]
+            names = ("image_token_id", "video_token_id")
+            image = sum(ids == (getattr(model.config, name, None) or -1) for name in names)
+        self.mask = self.inputs.pop("attention_mask", torch.ones_like(image)).long()
+        count = self.mask.cumsum(dim=1) - 1
+        start = torch.tensor(method.instruction_start, device=count.device).view(-1, 1)
+        after_sink = (self.mask > 0) & (count > 0)
+        self.image = image.bool() & after_sink
+        self.text = ~image.bool() & after_sink & (count >= start)
+        self.positions = _mca_positions(image.bool(), self.mask, method) if method.grids else None
+        self.position_ids = count.clamp(min=0)
+        if self.positions is not None:
+            self.position_ids = self.positions.clamp(min=0)
+        elif "mm_token_type_ids" in self.inputs:
+            keywords = self.inputs | {"attention_mask": self.mask}
+            self.position_ids = model._prepare_position_ids_for_generation(ids, keywords)
+        self.branches = [method, Method()][: 1 + (method.gamma != 1)]
+        self.caches = [transformers.DynamicCache() for _ in self.branches]
+        self.seen: Tensor | None = None
+        self.weights: list[Tensor] | None = None  # set to a list to collect the boosted model's
+
+    def forward(self, branch: Method, **keywords: Any) -> Any:
+        """Run the prompt through the model, without contrast."""
+        return self._run(self.model, branch, self.inputs | keywords)
+
+    @torch.no_grad()
+    def __call__(self, input_ids: Tensor, scores: Tensor | None = None) -> Tensor:
+        model, inputs, copies = self.model, self.inputs, len(input_ids) // len(self.mask)
+        if self.seen is not None:
+            self._follow(input_ids)
+            model = getattr(model, "language_model", model)
+            inputs = {"input_ids": input_ids[:, -1:]}
+        cache = "cache" if "cache" in _OUTPUT_FIELDS else "past_key_values"
+        log_probs = [
+            self._run(model, branch, inputs | {cache: own, "use_cache": True, "logits_to_keep": 1})
+            .logits[:, -1]
+            .float()
+            .log_softmax(dim=-1)
+            for branch, own in zip(self.branches, self.caches, strict=True)
+        ]
+        result = log_probs[0]
+        if len(log_probs) == 2:
+            boosted, plain, gamma = *log_probs, self.method.gamma
+            cut = boosted < boosted.amax(dim=-1, keepdim=True) + math.log(0.1)
+            result = (gamma * boosted + (1 - gamma) * plain).masked_fill(cut, -math.inf)
+        self.seen = input_ids
+        if copies > 1:
+            rows = torch.arange(len(self.mask), device=result.device).repeat_interleave(copies)
+            self._select(rows)
+            result = result[rows]
+        return result
+
+    def greedy(self, new_tokens: int) -> Iterator[Tensor]:
+        """Yield each step's tokens. Like `generate`, it looks at them on the host each time."""
+        ids = self.mask[:, :0]
+        for _ in range(new_tokens):
+            ids = torch.cat([ids, self(ids).argmax(dim=-1, keepdim=True)], dim=1)
+            yield ids[:, -1].cpu()
+
+    def _run(self, model: Any, branch: Method, inputs: dict[str, Any]) -> Any:
+        state = _Pass(branch, self.text, self.image, self.positions)
+        state.weights = self.weights if branch is self.method else None
+        return model(
+            **inputs, attention_mask=self.mask, position_ids=self.position_ids, two_pass=state
+        )
+
+    def _follow(self, input_ids: Tensor) -> None:
+        """Put each row on the caches of the row that it continues, and count in its new token."""
+        assert self.seen is not None
+        if not torch.equal(input_ids[:, :-1], self.seen):
+            group = torch.arange(len(input_ids), device=input_ids.device) // self.copies
+            same = (input_ids[:, None, :-1] == self.seen).all(dim=2) & (group[:, None] == group)
+            self._select(same.int().argmax(dim=1))
+        self.mask = torch.nn.functional.pad(self.mask, (0, 1), value=1)
+        self.position_ids = self.position_ids[..., -1:] + 1
+        if self.positions is not None:
+            self.position_ids = self.positions.amax(dim=1, keepdim=True) + 1
+            self.positions = torch.cat([self.positions, self.position_ids], dim=1)
+
+    @property
+    def copies(self) -> int:
+        return len(self.mask) // len(self.inputs.get("input_ids", self.inputs.get("inputs_embeds")))
+
+    def _select(self, rows: Tensor) -> None:
+        for cache in self.caches:
+            cache.batch_select_indices(rows)
+        self.mask, self.text, self.image = self.mask[rows], self.text[rows], self.image[rows]
+        self.position_ids = self.position_ids[..., rows, :]
+        self.positions = None if self.positions is None else self.positions[rows]
+
+
+_OUTPUT_FIELDS = transformers.modeling_outputs.BaseModelOutputWithPast.__dataclass_fields__
+
+
+def _mca_positions(image: Tensor, mask: Tensor, method: Method) -> Tensor:
+    """Manhattan positions, and -1 for padding."""
+    grids, batch = itertools.cycle(method.grids), []
+    for is_image, real in zip(image.tolist(), mask.tolist(), strict=True):
+        row: list[int] = []
+        while len(row) < len(real):
+            start = max(row, default=-1) + 1
+            if not is_image[len(row)]:
+                row.append(start if real[len(row)] else -1)
+                continue
+            height, width, newline = next(grids)
+            for r in range(height):
+                row += [
+                    start + min(r, height - 1 - r) + min(c, width - 1 - c) for c in range(width)
+                ]
+                row += row[-1:] * newline
+        batch.append(row)
+    return torch.tensor(batch, device=image.device)

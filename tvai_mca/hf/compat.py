@@ -1,0 +1,29 @@
+"""What differs between transformers releases, and the private parts of it that we call."""
+
+import inspect
+from typing import Any
+
+from transformers.modeling_outputs import BaseModelOutputWithPast
+
+# The cache's name as a keyword and as an output. Where it is "cache", the old keyword still works.
+_OLD_CACHE = "past_key_values"
+CACHE = "cache" if "cache" in inspect.signature(BaseModelOutputWithPast).parameters else _OLD_CACHE
+
+
+def pop_cache(keywords: dict[str, Any]) -> Any:
+    new, old = keywords.pop("cache", None), keywords.pop(_OLD_CACHE, None)
+    return old if new is None else new
+
+
+def implementation(config: Any) -> str | None:
+    return config._attn_implementation
+
+
+def set_implementation(config: Any, name: str | None) -> None:
+    """Set one config's attention, and not that of its sub-configs."""
+    config._attn_implementation_internal = name
+
+
+def resolved_generation_config(model: Any, given: Any, keywords: dict[str, Any]) -> Any:
+    """The config that `generate` will use, after its keywords and the model's defaults."""
+    return model._prepare_generation_config(given, **keywords)[0]

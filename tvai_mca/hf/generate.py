@@ -1,0 +1,105 @@
+"""What we put around stock `generate`, which itself runs unchanged."""
+
+import copy
+from typing import Any
+
+from torch import Tensor
+
+from tvai_mca.hf.compat import implementation, pop_cache, resolved_generation_config
+from tvai_mca.hf.contrast import contrast
+from tvai_mca.hf.families import TEXT_ONLY, family_of
+from tvai_mca.hf.reader import Source
+from tvai_mca.hf.schedule import Generation
+from tvai_mca.hf.settings import NAME, settings_of
+
+
+def generate(
+    model: Any,
+    decoder: Any,
+    inputs: Tensor | None = None,
+    generation_config: Any = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    stock = type(model).generate
+    if implementation(decoder.config) != NAME:
+        return stock(model, inputs, generation_config, *args, **kwargs)
+    given = kwargs if inputs is None else kwargs | {"input_ids": inputs}
+    kwargs = {name: value for name, value in kwargs.items() if name != "image_mask"}
+    options = resolved_generation_config(model, generation_config, kwargs)
+    if options.get_generation_mode(kwargs.get("assistant_model")) == "assisted_generation":
+        raise ValueError(f"{NAME} does not support assisted decoding or prompt lookup")
+    if options.cache_implementation in ("paged", "quantized"):
+        raise ValueError(f"{NAME} does not take a {options.cache_implementation} cache")
+    if not options.use_cache:  # the same scores, and each branch's history has to be kept somewhere
+        if generation_config is None or "use_cache" in kwargs:
+            kwargs["use_cache"] = True
+        else:
+            generation_config = copy.deepcopy(generation_config)
+            generation_config.use_cache = True
+
+    names = ("attention_mask", "inputs_embeds", "input_ids")
+    length = next((given[name].shape[1] for name in names if given.get(name) is not None), 1)
+    generation = Generation(
+        Source(model.base_model, given, max(options.num_beams, options.num_return_sequences)),
+        prompt_length=length if options.prefill_chunk_size else 0,
+        budget=options.max_new_tokens or max(options.max_length - length, 20),
+    )
+    try:
+        return stock(model, inputs, generation_config, *args, tvai=generation, **kwargs)
+    finally:
+        generation.finish(decoder.embed_tokens)
+
+
+def prepare_inputs_for_generation(
+    model: Any,
+    decoder: Any,
+    input_ids: Tensor,
+    inputs_embeds: Tensor | None = None,
+    tvai: Generation | None = None,
+    **kwargs: Any,  # `generate` looks for `inputs_embeds` and `kwargs` by name
+) -> dict[str, Any]:
+    stock, mask = type(model).prepare_inputs_for_generation, kwargs.get("attention_mask")
+    if tvai is not None and tvai.started:
+        step, position_ids = tvai.next_step(input_ids)
+        # Leave out whatever grows with the sequence, or a compiled step would be compiled again.
+        pop_cache(kwargs)
+        kept = {name: x for name, x in kwargs.items() if not name.endswith(_PER_TOKEN)}
+        inputs = stock(model, input_ids, **kept)
+        if step.gamma is not None:
+            inputs["input_ids"] = inputs["input_ids"].repeat(1, 2)
+        return _with_both_rows(inputs) | {
+            "position_ids": position_ids,
+            "use_cache": False,
+            "tvai": step,
+        }
+
+    inputs = stock(model, input_ids, inputs_embeds=inputs_embeds, **kwargs)
+    if implementation(decoder.config) != NAME:
+        return inputs
+    inputs["attention_mask"] = mask  # for a static cache, the stock method has dropped it
+    if tvai is None:
+        config = decoder.tvai_config
+        if family_of(config) is not TEXT_ONLY and settings_of(config).gamma != 1:
+            raise ValueError("only model.generate can contrast; call it, or configure gamma=1")
+        return inputs
+    describes_embeds = inputs_embeds is None or input_ids.shape[1] == inputs_embeds.shape[1]
+    known = {"input_ids": input_ids if describes_embeds else None, "attention_mask": mask}
+    tvai.source.inputs = {**tvai.source.inputs, **known}
+    return _with_both_rows(inputs) | {"tvai": tvai}
+
+
+def after_model(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
+    gamma = getattr(kwargs.get("tvai"), "gamma", None)
+    if gamma is not None:
+        output["logits"] = contrast(output.logits, gamma)
+    return output
+
+
+_PER_TOKEN = ("attention_mask", "position_ids", "token_type_ids")
+
+
+def _with_both_rows(inputs: dict[str, Any]) -> dict[str, Any]:
+    if "logits_to_keep" in inputs:
+        inputs["logits_to_keep"] = 2
+    return inputs

@@ -1,0 +1,146 @@
+"""Planning any forward pass but `generate`'s decode steps: a prompt, more of one, or one token."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tvai_mca.hf.cache import adopt, make_room
+from tvai_mca.hf.families import Family, family_of
+from tvai_mca.hf.history import History, continue_history
+from tvai_mca.hf.reader import Source
+from tvai_mca.hf.rows import Rows
+from tvai_mca.hf.schedule import Generation
+from tvai_mca.hf.settings import settings_of
+from tvai_mca.hf.step import Plans, Step, layer_gains, to_device
+from tvai_mca.hf.tokens import Tokens
+
+
+def plan_prefill(
+    decoder: Any,
+    source: Source,
+    embeds: Tensor,
+    position_ids: Tensor | None,
+    cache: Any,
+    generation: Generation | None,
+) -> tuple[Step, Rows]:
+    """Plan the pass, record it in the cache, and return the rows for the decoder to run."""
+    config, device, depth = decoder.tvai_config, embeds.device, decoder.config.num_hidden_layers
+    family, settings = family_of(config), settings_of(config)
+    layers = None if cache is None else adopt(cache, depth)
+    past = layers[0].length if layers else 0
+    before = layers[0].history if layers and past else None
+    batch, new = len(embeds), range(past, past + embeds.shape[1])
+
+    generated = generation is None and before is not None and len(new) == 1
+    ends_prompt = generation is None or new.stop >= generation.prompt_length
+    may_boost = not decoder.training and any(any(settings.gains(i)) for i in range(depth))
+    history = continue_history(
+        before, source, config, settings, new, batch, may_boost=may_boost, generated=generated
+    )
+    tokens, labels, last = history.tokens, history.labels, history.tokens.last_real()
+    contrast = generation is not None and ends_prompt and history.active and not decoder.training
+    contrast = contrast and settings.gamma != 1
+    boost_in_place = labels is not None and ends_prompt and not contrast
+
+    if generation is None:
+        _refuse_packing(position_ids, history, past, source)
+    rows, first = Rows(embeds, _position_ids(position_ids, history, new, family).to(device)), past
+    if before is not None and (earlier := before.boosted_before(past)) is not None:
+        if generated:
+            history = _with_boosted(history, before.boosted_from, earlier.join(rows))
+        else:
+            rows, first = earlier.join(rows), before.boosted_from
+    _check_blocks(tokens, first, family)
+
+    window = getattr(decoder.config, "sliding_window", None) or None
+
+    def plans(queries: Tensor, boost: bool) -> Plans:
+        boosted, prefix = (queries == last) & boost, family.bidirectional == "prefix"
+        return to_device(tokens.plans(queries, boosted, labels, window, prefix), device)
+
+    queries = torch.arange(first, new.stop, device="cpu").expand(batch, -1)
+    gains = (None,) * depth if labels is None else layer_gains(settings, depth, device)
+    step = Step(plans(queries, boost_in_place), gains, window, settings.backend)
+    step.length, step.redone = new.stop, past - first
+    if layers is None:
+        return step, rows
+
+    step.cache, step.layers = cache, layers
+    twins = queries[:, :0]
+    if contrast:
+        twins = tokens.touched_by_boost()
+        rows = rows.join(rows.take((twins - first).clamp(min=0)))
+        step.gamma, step.twins = settings.gamma, twins.to(device)
+        step.twin_plans = plans(twins, True)
+    elif boost_in_place and history.boosted_rows is None:
+        touched = tokens.touched_by_boost()
+        start = max(first, int(touched.where(tokens.real.gather(1, touched), new.stop - 1).min()))
+        history = _with_boosted(history, start, rows.cut(start - first))
+    if generation is not None and ends_prompt:
+        step.last_rows = _last_rows(tokens, twins, first).to(device)
+        generation.start(step, history, rows.take(last - first).position_ids)
+    make_room(layers, new.stop)
+    layers[0].history = history
+    tail = layers[0].capacity + torch.arange(twins.shape[1], device="cpu")
+    step.slots = torch.cat([queries[0], tail]).to(device)
+    return step, rows
+
+
+def _with_boosted(history: History, start: int, rows: Rows) -> History:
+    kept = rows._replace(embeds=rows.embeds.detach().clone())  # not a view of the whole prompt
+    return dataclasses.replace(history, boosted_from=start, boosted_rows=kept)
+
+
+def _last_rows(tokens: Tokens, twins: Tensor, first: int) -> Tensor:
+    """The decoder's row for each entry's last real token, and for its twin if there is one."""
+    last = tokens.last_real()
+    if (last < first).any() or (tokens.real.gather(1, twins) & (twins < first)).any():
+        raise ValueError(
+            "generate needs the end of every row's prompt among the tokens that it runs last. "
+            "Pad on the left, and give each row at least one token that is not in the cache."
+        )
+    if not twins.shape[1]:
+        return last - first
+    twin = tokens.length + (twins == last).int().argmax(dim=1, keepdim=True)
+    return torch.cat([last, twin], dim=1) - first
+
+
+def _position_ids(given: Tensor | None, history: History, new: range, family: Family) -> Tensor:
+    batch = len(history.tokens.ids)
+    if history.scheme != "raster":
+        return history.tokens.positions()[:, new.start :].clamp(min=0)
+    ids = torch.arange(new.start, new.stop, device="cpu") if given is None else given
+    if family.multi_axis:  # a leading fourth axis only serves transformers' masks
+        return (ids[-3:] if ids.ndim == 3 else ids).expand(3, batch, len(new))
+    return ids.expand(batch, len(new))
+
+
+def _refuse_packing(given: Tensor | None, history: History, past: int, source: Source) -> None:
+    """Without a mask, transformers reads a jump in the position ids as the next packed sample."""
+    mca = history.scheme != "raster"
+    if given is not None and given.ndim == 3:
+        given = given[0] if len(given) == 4 else None
+    if given is None or (source.inputs.get("attention_mask") is not None and not mca):
+        return
+    real, steps = history.tokens.real[:, past:], given.cpu().diff()
+    pairs = real[:, 1:] & real[:, :-1]
+    own_steps = history.tokens.positions()[:, past:].diff()
+    if (pairs & (steps != 1)).any() and (pairs & (steps != own_steps)).any():
+        raise ValueError(
+            "tvai_triton does not take packed samples, which these position_ids describe. "
+            + ("MCA sets the positions itself." if mca else "Pad, and pass an attention_mask.")
+        )
+
+
+def _check_blocks(tokens: Tokens, first: int, family: Family) -> None:
+    """Cached tokens cannot look ahead, so a bidirectional block must come in one piece."""
+    if first and (tokens.block[:, first - 1] & tokens.block[:, first]).any():
+        raise ValueError(
+            f"the cache ends inside a bidirectional block, at token {first}. "
+            "Pass the block whole, and give prefill_chunk_size a value that does not split it."
+        )
+    after_suffix = (tokens.real & ~tokens.block).cumsum(dim=1) > 0
+    if family.bidirectional == "prefix" and (tokens.block & after_suffix).any():
+        raise ValueError("token_type_ids must be 0 on the leading prefix only")

@@ -1,0 +1,40 @@
+"""A planned call on the eager reference: what a model runs under `backend="reference"`."""
+
+import torch
+from torch import Tensor
+
+from tvai_mca.plan import Call
+from tvai_mca.reference import dense_attention
+
+
+def unfused_attention(call: Call) -> Tensor:
+    """Write the plan out as a mask and gains, and attend in float32 or wider. Takes no RoPE."""
+    q, k, v, plan = call.q, call.k, call.v, call.plan
+    rows = plan.rows.long()
+    if plan.query_order is not None:
+        rows = rows.gather(2, plan.query_order.argsort()[:, None].expand_as(rows))
+    start, stop, boosted, fork = rows[..., None].unbind(dim=1)
+
+    # The slot of each column: the keys that are written so far, then the tail.
+    n_keys = max(1, int(stop.max()))
+    slots = torch.arange(n_keys, device=q.device).expand(len(q), -1)
+    if plan.key_order is not None:
+        n_keys = int(plan.key_order[:, :n_keys].max()) + 1
+        slots = plan.key_order.argsort()[:, :n_keys]
+    k, v = k[:, :, :n_keys], v[:, :, :n_keys]
+    visible = (start <= slots[:, None]) & (slots[:, None] < fork)
+    if call.tail_k is not None and call.tail_v is not None:
+        n_tail = int((stop - fork).max())
+        tail = fork.amin(dim=1) + torch.arange(n_tail, device=q.device)
+        k = torch.cat([k, call.tail_k[:, :, :n_tail]], dim=2)
+        v = torch.cat([v, call.tail_v[:, :, :n_tail]], dim=2)
+        sees_tail = (start.maximum(fork) <= tail[:, None]) & (tail[:, None] < stop)
+        slots, visible = torch.cat([slots, tail], dim=1), torch.cat([visible, sees_tail], dim=2)
+
+    dtype, g = torch.promote_types(q.dtype, torch.float32), None
+    if call.gains is not None and plan.labels is not None:
+        gains = torch.nn.functional.pad(call.gains, (1, 0)).expand(len(q), -1).to(dtype)
+        g = (boosted * gains.gather(1, plan.labels.gather(1, slots).long())[:, None])[:, None]
+    with torch.autocast(q.device.type, enabled=False):
+        wide = q.to(dtype), k.to(dtype), v.to(dtype)
+        return dense_attention(*wide, visible[:, None], g, call.scale, call.softcap).to(q.dtype)
