@@ -43,7 +43,7 @@ def generate(
     generation = Generation(
         Source(model.base_model, given, max(options.num_beams, options.num_return_sequences)),
         prompt_length=length if options.prefill_chunk_size else 0,
-        budget=options.max_new_tokens or max(options.max_length - length, 20),
+        budget=(options.max_new_tokens or max(options.max_length - length, 20)) - 1,
     )
     try:
         return stock(model, inputs, generation_config, *args, tvai=generation, **kwargs)
@@ -87,6 +87,11 @@ def prepare_inputs_for_generation(
     known = {"input_ids": input_ids if describes_embeds else None, "attention_mask": mask}
     tvai.source.inputs = {**tvai.source.inputs, **known}
     return _with_both_rows(inputs) | {"tvai": tvai}
+
+
+def call(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """What `generate` compiles as `model.__call__`. The stock one gives a hook its own graph."""
+    return model(*args, **kwargs)
 
 
 def after_model(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:

@@ -22,7 +22,7 @@ _TAIL_UNIT = 64
 class Generation:
     """The state of one call, passed along in `generate`'s keywords so that calls share nothing.
 
-    `prompt_length` is 0 unless the prefill comes in chunks. `budget` is the number of new tokens.
+    `prompt_length` is 0 unless the prefill comes in chunks. `budget` is the most decode steps.
     """
 
     def __init__(self, source: Source, prompt_length: int, budget: int) -> None:
@@ -43,7 +43,7 @@ class Generation:
             after = history.tokens.resize(self._prompt + 1).positions()[:, -1:]
             self._position = after.to(last_position.device)
         self._reserved, self._taken = self._prompt, 0
-        self._reserve()
+        self._reserve(at_least=0)
         for layer in self._layers:
             layer.generated_from = (self._prompt, self._n_twins)[: 1 + (self._n_twins > 0)]
         self._steps = self._schedule()
@@ -70,11 +70,11 @@ class Generation:
             rows = rows.join(Rows(embeds.to(rows.embeds), self._position + steps))
             self._layers[0].history = dataclasses.replace(self._history, boosted_rows=rows)
 
-    def _reserve(self) -> None:
+    def _reserve(self, at_least: int) -> None:
         """Reserve further tokens: all that are left in a static cache, else a share of them."""
         left, share = self._prompt + self.budget - self._reserved, slack(self._reserved)
         static = self._layers[0].is_compileable
-        self._reserved += share if left <= 0 else left if static else min(left, share)
+        self._reserved += max(at_least, left if static else min(left, share))
         tail = self._n_twins and self._n_twins + self._reserved - self._prompt
         for layer in self._layers:
             layer.reserve(self._reserved, -(-tail // _TAIL_UNIT) * _TAIL_UNIT)
@@ -84,7 +84,7 @@ class Generation:
         device = prefill.plans[0].rows.device
         while True:
             if start == self._reserved:
-                self._reserve()
+                self._reserve(at_least=1 if start < self._prompt + self.budget else slack(start))
             stop = min(self._reserved, start + _STEPS_AT_ONCE)
             index = torch.arange(start, stop, device="cpu")
             full, windowed = (plan and plan.to(device) for plan in self._plans(index))

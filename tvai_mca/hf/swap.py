@@ -54,8 +54,10 @@ def _set_up(model: Any) -> None:
     config = model.config
     if implementation(config) == SAVED_NAME:
         set_implementation(config, NAME)
-    parts, known = list(model.modules()), config.model_type in FAMILIES
+    parts = list(model.modules())
     decoders = [part for part in parts if _is_decoder(part)]
+    # Some checkpoints give their tower the model type of the whole.
+    known = config.model_type in FAMILIES and bool(decoders or config.sub_configs)
     for decoder in decoders:
         if known or not hasattr(decoder, "tvai_config"):
             decoder.tvai_config = config if known else decoder.config
@@ -125,6 +127,7 @@ def _hook(model: Any, parts: list[Any], decoder: Any, known: bool) -> None:
         model.register_forward_hook(generate.after_model, with_kwargs=True)
         for function in (generate.generate, generate.prepare_inputs_for_generation):
             setattr(model, function.__name__, functools.partial(function, model, decoder))
+        model.__call__ = functools.partial(generate.call, model)
 
 
 def _loses_mca(model: Any) -> bool:

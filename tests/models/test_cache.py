@@ -1,0 +1,255 @@
+"""Caches that users hold: second turns, hand-written loops, prefixes, and compiled decoding."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tests.support.devices import needs_gpu
+from tests.support.models import (
+    BOOST,
+    CACHE,
+    IMAGE,
+    TVAI,
+    apply,
+    assert_matches_two_pass,
+    assert_same,
+    cache_of,
+    generate,
+    make_batch,
+    make_model,
+    oracle,
+    ours,
+    with_mca,
+)
+
+each_method = pytest.mark.parametrize(
+    "method",
+    [BOOST, TVAI, with_mca(BOOST), with_mca(TVAI)],
+    ids=["boost", "contrast", "mca-boost", "mca-contrast"],
+)
+
+
+def continued(batch, sequences, more):
+    """The batch of the next turn, whose prompt is `sequences` and then `more`."""
+    ids = torch.cat([sequences, sequences.new_tensor([more] * len(sequences))], dim=1)
+    added = ids.shape[1] - batch["input_ids"].shape[1]
+    longer = {
+        name: torch.nn.functional.pad(batch[name], (0, added), value=name == "attention_mask")
+        for name in ("attention_mask", "token_type_ids", "mm_token_type_ids")
+        if name in batch
+    }
+    return batch | longer | {"input_ids": ids}
+
+
+def without_pictures(batch):
+    return {k: v for k, v in batch.items() if not k.startswith(("pixel", "image"))}
+
+
+@each_method
+@pytest.mark.parametrize("static", [False, True], ids=["dynamic", "static"])
+@pytest.mark.parametrize("more", [[], [7, 8, 9]], ids=["resume", "question"])
+def test_second_turn_equals_a_fresh_run(method, static, more):
+    model, batch = ours("llava", method), make_batch("llava", "2I2", "1I1")
+    options = {CACHE: transformers.StaticCache(model.config, 64)} if static else {}
+    first = generate(model, batch, 5, **options)
+    assert (batch["input_ids"].shape[1], cache_of(first).get_seq_length()) == (20, 24)
+    assert cache_of(first).layers[0].keys.shape[2] == 24
+    turn = continued(batch, first.sequences, more)
+    second = generate(model, without_pictures(turn), **{CACHE: cache_of(first)})
+    assert_same(second, generate(model, turn))
+
+
+@pytest.mark.parametrize("family", ["smolvlm", "gemma3", "qwen3_vl", "llava_next"])
+@pytest.mark.parametrize("method", [BOOST, TVAI], ids=["boost", "contrast"])
+def test_second_turn_in_other_families(family, method):
+    model, batch = ours(family, method), make_batch(family, "2I2")
+    first = generate(model, batch, suppress_tokens=[60, 61, 62, 63])
+    turn = continued(batch, first.sequences, [7, 8])
+    second = generate(model, without_pictures(turn), **{CACHE: cache_of(first)})
+    assert_same(second, generate(model, turn))
+
+
+@each_method
+def test_second_turn_with_a_new_image_and_only_the_new_ids(method):
+    model, batch = ours("llava", method), make_batch("llava", "2I2")
+    first = generate(model, batch, suppress_tokens=[IMAGE])
+    turn, pixels = continued(batch, first.sequences, [*[IMAGE] * 16, 9]), -batch["pixel_values"]
+    new = turn | {"input_ids": turn["input_ids"][:, 24:], "pixel_values": pixels}
+    both = turn | {"pixel_values": torch.cat([batch["pixel_values"], pixels])}
+    assert_same(generate(model, new, **{CACHE: cache_of(first)}), generate(model, both))
+
+
+@each_method
+@pytest.mark.parametrize("cut", [2, 18, 19], ids=["text", "image", "question"])
+def test_one_cached_prefix_serves_many_prompts(method, cut):
+    model, batch = ours("llava", method), make_batch("llava", "2I4")
+    prefix = {"input_ids": batch["input_ids"][:, :cut]}
+    rest = without_pictures(batch) if cut > 2 else batch
+    with torch.no_grad():
+        pixels = batch["pixel_values"] if cut > 2 else None
+        cache = cache_of(model(**prefix, pixel_values=pixels, use_cache=True))
+    for _ in range(2):
+        assert_same(generate(model, rest, **{CACHE: copy.deepcopy(cache)}), generate(model, batch))
+
+
+@pytest.mark.parametrize("method", [BOOST, with_mca(BOOST)], ids=["raster", "mca"])
+@pytest.mark.parametrize("grad", [False, True])
+def test_hand_written_loop_equals_generate(method, grad):
+    model, batch = ours("llava", method), make_batch("llava", "3I4")
+    expected = generate(model, batch)
+    with torch.set_grad_enabled(grad):
+        output = model(**batch, use_cache=True)
+        for logits in expected.logits:
+            torch.testing.assert_close(output.logits[:, -1], logits, atol=1e-4, rtol=0)
+            output = model(logits.argmax(-1, keepdim=True), **{CACHE: cache_of(output)})
+    if grad:
+        output.logits.sum().backward()
+        assert model.model.multi_modal_projector.linear_1.weight.grad.any()
+
+
+@each_method
+def test_cropped_repeated_and_reset_caches(method):
+    model, batch = ours("llava", method), make_batch("llava", "2I4")
+    first = generate(model, batch)
+    cache = cache_of(first)
+    cache.crop(-7)
+    cache.batch_repeat_interleave(2)
+    twice = {name: value.repeat(2, 1) for name, value in without_pictures(batch).items()}
+    assert_same(generate(model, twice, **{CACHE: cache}), first, slice(1, 2))
+    cache.reset()
+    assert_same(generate(model, batch, **{CACHE: cache}), first)
+
+
+def test_caches_pass_to_and_from_stock_attention():
+    model, stock, batch = ours("llava"), make_model("llava", "sdpa"), make_batch("llava", "2I4")
+    for filler, reader in ((model, stock), (stock, model)):
+        first = generate(filler, batch, suppress_tokens=[IMAGE])
+        turn = continued(batch, first.sequences, [7, 8])
+        second = generate(reader, without_pictures(turn), **{CACHE: cache_of(first)})
+        assert_same(second, generate(reader, turn))
+
+
+def test_a_cache_that_cannot_be_continued_is_refused():
+    model, batch = ours("llava"), make_batch("llava", "2I4")
+    more = batch["input_ids"][:, -2:]
+    with torch.no_grad():
+        foreign = cache_of(make_model("llava", "sdpa")(**batch, use_cache=True))
+        with pytest.raises(ValueError, match="filled by another attention"):
+            model(more, **{CACHE: foreign})
+        raster = cache_of(model(**batch, use_cache=True))
+        apply(model, with_mca(TVAI))
+        with pytest.raises(ValueError, match="manhattan positions"):
+            model(more, **{CACHE: raster})
+
+
+@each_method
+def test_static_cache_of_64_slots_equals_the_dynamic_one(method):
+    model, batch = ours("llava", method), make_batch("llava", "2I2", "7")
+    cache = transformers.StaticCache(model.config, max_cache_len=64)
+    for _ in range(2):
+        assert_same(generate(model, batch, **{CACHE: cache}), generate(model, batch))
+        cache.reset()
+
+
+@pytest.mark.parametrize("method", [TVAI, with_mca(TVAI)], ids=["raster", "mca"])
+def test_window_of_four_keys(method):
+    batch, text = make_batch("llava", "2I2", "5"), {"model_type": "mistral", "sliding_window": 4}
+    output = generate(ours("llava", method, **text), batch, 9)
+    assert_matches_two_pass(output, oracle("llava", **text), batch, method)
+
+
+def test_cache_holds_one_prompt():
+    batch = make_batch("llava", "9" * 50 + "I4")
+    layer = cache_of(generate(ours("llava"), batch, 30)).layers[0]
+    assert layer.keys.untyped_storage().nbytes() < 1.2 * layer.keys.nbytes
+
+
+def test_decode_steps_copy_no_keys():
+    class Copies(TorchDispatchMode):
+        sizes = ()
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            if function.__name__.startswith(("cat", "clone", "copy_", "index_copy.", "scatter")):
+                self.sizes += (result.numel(),)
+            return result
+
+    copies, model, batch = Copies(), ours("llava"), make_batch("llava", "9" * 50 + "I4")
+
+    def forget_the_prefill(input_ids, scores):
+        if input_ids.shape[1] == batch["input_ids"].shape[1] + 1:
+            copies.sizes = ()
+        return scores
+
+    with copies:
+        keys = (
+            cache_of(generate(model, batch, logits_processor=[forget_the_prefill])).layers[0].keys
+        )
+    assert 0 < max(copies.sizes) < keys.numel() / 2
+
+
+def compiled(backend="inductor", mode=None):
+    config = transformers.CompileConfig(fullgraph=True, backend=backend, mode=mode)
+    config._compile_all_devices = True
+    torch.compiler.reset()
+    return {"cache_implementation": "static", "compile_config": config}
+
+
+@pytest.mark.parametrize(
+    ("family", "method"),
+    [
+        ("llava", with_mca(TVAI)),
+        ("llava", BOOST),
+        ("smolvlm", TVAI),
+        ("gemma3", TVAI),
+        ("qwen2_5_vl", TVAI),
+    ],
+)
+def test_decoding_compiles_once_as_one_graph(family, method):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    model, options = ours(family, method), compiled(backend)
+    for prompts in (("9I4", "2I4"), ("3I2", "2I1"), ("1I5", "1I5")):
+        batch = make_batch(family, *prompts)
+        output = generate(model, batch, 12, **options)
+        assert_matches_two_pass(output, oracle(family), batch, method)
+    (graph,) = graphs
+    names = [str(node.target) for node in graph.graph.nodes]
+    assert sum("tvai_mca.attention" in name for name in names) == 3
+    assert not {"item", "tolist", "cpu", "nonzero"} & set(names)
+
+
+def test_functionalised_decoding_updates_the_cache():
+    batch = make_batch("llava", "3I4")
+    output = generate(ours("llava"), batch, **compiled("aot_eager"))
+    assert_matches_two_pass(output, oracle("llava"), batch, TVAI)
+
+
+@needs_gpu
+def test_cuda_graphs():
+    model, options = ours("llava"), compiled(mode="reduce-overhead")
+    for prompt in ("9I4", "2I4"):
+        batch = make_batch("llava", prompt)
+        assert_matches_two_pass(generate(model, batch, 12, **options), oracle("llava"), batch, TVAI)
+    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+
+
+@needs_gpu
+def test_a_decode_step_never_waits_for_the_gpu():
+    model = ours("llava")
+
+    def watch(module, args, kwargs):
+        torch.cuda.set_sync_debug_mode("error" if kwargs["input_ids"].shape[1] == 2 else "default")
+
+    model.register_forward_pre_hook(watch, with_kwargs=True)
+    model.register_forward_hook(
+        lambda *_: torch.cuda.set_sync_debug_mode("default"), always_call=True
+    )
+    assert len(generate(model, make_batch("llava", "3I4")).logits) == 5

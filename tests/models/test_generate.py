@@ -1,0 +1,237 @@
+"""Stock `generate` stays whole, and gives the two-pass method's scores in every mode."""
+
+import dataclasses
+import threading
+
+import pytest
+import torch
+import transformers
+
+from benchmarks.two_pass import TwoPass
+from tests.support.devices import each_backend
+from tests.support.models import (
+    BOOST,
+    TVAI,
+    assert_matches_two_pass,
+    assert_same,
+    generate,
+    make_batch,
+    make_model,
+    oracle,
+    ours,
+    with_mca,
+)
+from tvai_mca.hf.contrast import CUT_PENALTY, contrast
+
+each_method = pytest.mark.parametrize(
+    "method",
+    [BOOST, TVAI, with_mca(BOOST), with_mca(TVAI)],
+    ids=["boost", "contrast", "mca-boost", "mca-contrast"],
+)
+
+
+def test_first_token_is_boosted_and_contrasted_on_every_call():
+    model, batch = ours("llava"), make_batch("llava", "3I4")
+    first, second = generate(model, batch, 1), generate(model, batch, 1)
+    assert_matches_two_pass(first, oracle("llava"), batch, TVAI)
+    assert torch.equal(first.logits[0], second.logits[0])
+
+
+@each_method
+@pytest.mark.parametrize("prompt", ["5I", "2I3I2", "2II3", "I4", "6", "1"])
+def test_images_anywhere(method, prompt):
+    batch = make_batch("llava", prompt, "3I2")
+    assert_matches_two_pass(generate(ours("llava", method), batch), oracle("llava"), batch, method)
+
+
+@each_method
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_each_row_equals_its_solo_run(method, side):
+    model, prompts = ours("llava", method), ("9I4", "2I4", "4", "3I")
+    together = generate(model, make_batch("llava", *prompts, side=side))
+    for row, prompt in enumerate(prompts):
+        assert_same(together, generate(model, make_batch("llava", prompt)), slice(row, row + 1))
+
+
+@each_backend
+@pytest.mark.parametrize("family", ["gemma3", "paligemma", "qwen2_vl"])
+def test_right_padding_with_windows_prefixes_and_axes(family, backend):
+    model = ours(family, backend=backend)
+    together = generate(model, make_batch(family, "5I4", "2I1", side="right"), 3)
+    assert_same(together, generate(model, make_batch(family, "2I1"), 3), slice(1, 2))
+
+
+def test_instruction_start_counts_real_tokens():
+    method, batch = (
+        dataclasses.replace(TVAI, instruction_start=4),
+        make_batch("llava", "9I4", "5I1"),
+    )
+    assert_matches_two_pass(generate(ours("llava", method), batch), oracle("llava"), batch, method)
+
+
+def test_half_precision_sampling_with_padding_is_finite():
+    batch = make_batch("llava", "9I4", "2I4")
+    output = generate(ours("llava").half(), batch, do_sample=True)
+    assert all(logits.isfinite().all() for logits in output.logits)
+
+
+@pytest.mark.parametrize("family", ["llava", "smolvlm", "llava_next"])
+@pytest.mark.parametrize("mca", [False, True], ids=["raster", "mca"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"num_beams": 3, "num_return_sequences": 2},
+        {"num_beams": 3, "cache_implementation": "static"},
+        {"do_sample": True, "num_return_sequences": 3, "temperature": 2.0},
+        {"repetition_penalty": 1.5, "no_repeat_ngram_size": 2},
+    ],
+    ids=["beams", "static-beams", "sampling", "processors"],
+)
+def test_search_follows_the_two_pass_scores(family, mca, options):
+    method, batch = with_mca(TVAI, family) if mca else TVAI, make_batch(family, "3I4", "2I1")
+    model, driver = ours(family, method), make_model(family)
+    two = TwoPass(oracle(family), batch, method)
+
+    def two_pass_logits(module, args, kwargs, output):
+        output["logits"] = two(driver.sequences).nan_to_num(neginf=-CUT_PENALTY)[:, None]
+
+    def note_sequences(input_ids, inputs_embeds=None, **kwargs):
+        driver.sequences = input_ids
+        return type(driver).prepare_inputs_for_generation(driver, input_ids, **kwargs)
+
+    driver.prepare_inputs_for_generation = note_sequences
+    driver.register_forward_hook(two_pass_logits, with_kwargs=True)
+    outputs = []
+    for runner in (model, driver):
+        torch.manual_seed(1)
+        outputs.append(generate(runner, batch, 7, output_scores=True, **options))
+    assert torch.equal(outputs[0].sequences, outputs[1].sequences)
+    if "num_beams" in options:
+        assert (outputs[0].beam_indices.diff() != 0).any(), "the beams never swapped"
+        torch.testing.assert_close(*(o.sequences_scores for o in outputs), atol=1e-4, rtol=0)
+
+
+def test_long_generation_outgrows_what_was_reserved():
+    batch = make_batch("llava", "3I4", "2I1")
+    output = generate(ours("llava"), batch, 530)
+    assert_matches_two_pass(output, oracle("llava"), batch, TVAI)
+
+
+def test_streamer_stopping_criteria_and_processors_see_every_step():
+    streamed, seen = [], []
+
+    class Streamer(transformers.generation.BaseStreamer):
+        def put(self, value):
+            streamed.extend(value.flatten().tolist())
+
+        def end(self):
+            streamed.append(None)
+
+    def processor(input_ids, scores):
+        seen.append(scores.clone())
+        return scores
+
+    batch = make_batch("llava", "3I4")
+    stop = batch["input_ids"].shape[1] + 3
+    output = generate(
+        ours("llava"),
+        batch,
+        9,
+        streamer=Streamer(),
+        logits_processor=[processor],
+        stopping_criteria=[lambda ids, scores: torch.tensor([ids.shape[1] >= stop]).to(ids.device)],
+    )
+    assert streamed == [*output.sequences[0].tolist(), None]
+    assert output.sequences.shape[1] == stop
+    torch.testing.assert_close(tuple(seen), output.logits)
+    assert_matches_two_pass(output, oracle("llava"), batch, TVAI)
+
+
+def test_cut_off_tokens_keep_their_order():
+    logits = torch.tensor([[[9.0, 1.0, 2.0, 0.0], [9.0, 1.0, 2.0, 3.0]]])
+    scores = contrast(logits, 1.1)[0, 0]
+    assert scores.isfinite().all()
+    assert scores.softmax(dim=0).tolist() == [1, 0, 0, 0]
+    assert scores.argsort(descending=True).tolist() == [0, 3, 2, 1]
+
+
+@pytest.mark.parametrize("do_sample", [False, True])
+def test_banning_all_that_pass_the_cut_off_leaves_the_best_of_the_rest(do_sample):
+    model, batch = ours("llava"), make_batch("llava", "3I4")
+    scores = generate(model, batch, 1).logits[0][0]
+    passing = (scores > -1000).nonzero().flatten().tolist()
+    options = {"do_sample": True, "top_k": 1} if do_sample else {}
+    output = generate(model, batch, 1, min_new_tokens=1, eos_token_id=passing, **options)
+    assert output.sequences[0, -1] == scores.masked_fill(scores > -1000, -torch.inf).argmax()
+
+
+@each_method
+def test_no_mask_and_no_cache(method):
+    model, batch = ours("llava", method), make_batch("llava", "3I4")
+    bare = {name: value for name, value in batch.items() if name != "attention_mask"}
+    assert_same(generate(model, bare, use_cache=False), generate(model, batch))
+    with torch.no_grad():
+        assert torch.equal(model(**bare, use_cache=False).logits, model(**batch).logits)
+
+
+def test_generation_config_and_positional_ids():
+    model, batch = ours("llava"), make_batch("llava", "3I4")
+    config = transformers.GenerationConfig(max_length=28, use_cache=False)
+    sequences = model.generate(batch["input_ids"], config, pixel_values=batch["pixel_values"])
+    assert torch.equal(sequences, generate(model, batch, 5).sequences)
+    assert config.use_cache is False
+
+
+@pytest.mark.parametrize("method", [BOOST, TVAI], ids=["boost", "contrast"])
+def test_hidden_states_are_the_boosted_models_in_the_users_order(method):
+    method, batch = with_mca(method), make_batch("llava", "3I4")
+    output = generate(ours("llava", method), batch, 2, output_hidden_states=True)
+    with torch.no_grad():
+        expected = TwoPass(oracle("llava"), batch, method).forward(
+            method, output_hidden_states=True
+        )
+    torch.testing.assert_close(output.hidden_states[0], expected.hidden_states, atol=1e-4, rtol=0)
+    assert [states.shape[1] for states in output.hidden_states[1]] == [1] * 4
+
+
+@pytest.mark.parametrize("size", [1, 4, 8])
+def test_chunked_prefill(size):
+    model, batch = ours("llava"), make_batch("llava", "9", "5")
+    assert_same(generate(model, batch, prefill_chunk_size=size), generate(model, batch))
+
+
+def test_image_is_encoded_once_and_each_token_takes_one_forward():
+    model, calls = ours("llava"), []
+    model.model.vision_tower.register_forward_hook(lambda *_: calls.append("tower"))
+    model.lm_head.register_forward_hook(lambda _, args, out: calls.append(args[0].shape[1]))
+    generate(model, make_batch("llava", "3I4"), 4)
+    assert calls == ["tower", 2, 2, 2, 2]
+
+
+def test_two_models_and_two_threads_share_no_state():
+    models = [ours("llava"), ours("llava", with_mca(BOOST))]
+    jobs = [(model, make_batch("llava", prompt)) for model in models for prompt in ("3I4", "1II9")]
+    expected, actual = [generate(*job, 20) for job in jobs], {}
+    threads = [
+        threading.Thread(target=lambda i=i: actual.update({i: generate(*jobs[i], 20)}))
+        for i in range(len(jobs))
+    ]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    for i, output in enumerate(expected):
+        assert_same(actual[i], output)
+
+
+def test_an_exception_leaves_nothing_behind():
+    model, batch = ours("llava"), make_batch("llava", "3I4")
+
+    def fail_late(input_ids, scores):
+        if input_ids.shape[1] > 14:
+            raise KeyError
+        return scores
+
+    with pytest.raises(KeyError):
+        generate(model, make_batch("llava", "9", "3"), 9, logits_processor=[fail_late])
+    assert_matches_two_pass(generate(model, batch), oracle("llava"), batch, TVAI)

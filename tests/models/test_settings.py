@@ -1,0 +1,176 @@
+"""Presets, `configure`, and what a checkpoint remembers."""
+
+import json
+import subprocess
+import sys
+
+import peft
+import pytest
+import torch
+import transformers
+
+import tvai_mca
+from tests.support.devices import DEVICE
+from tests.support.models import NAME, TVAI, make_batch, make_config, make_model, ours, with_mca
+from tvai_mca.hf.settings import settings_of
+
+Auto = transformers.AutoModelForImageTextToText
+
+# As the first release writes it. Every later one must read it.
+FORMAT_1 = {
+    "format": 1,
+    "alpha": 0.5,
+    "beta": 0.25,
+    "gamma": 1.2,
+    "text_layers": [0, 1],
+    "image_layers": [2],
+    "positions": "concentric",
+    "instruction_start": 3,
+    "backend": "torch",
+}
+
+
+@pytest.mark.parametrize(
+    ("family", "text", "strengths", "text_layers", "image_layers"),
+    [
+        ("llava", {"num_hidden_layers": 32}, (0.93, 0.5, 1.1), (5, 21), (10, 31)),
+        (
+            "llava",
+            {"num_hidden_layers": 32, "model_type": "qwen2"},
+            (0.2, 0.2, 1.1),
+            (5, 21),
+            (10, 31),
+        ),
+        ("idefics3", {"num_hidden_layers": 30}, (0.2, 0.2, 1.1), (5, 20), (9, 29)),
+    ],
+)
+def test_preset_follows_the_model(family, text, strengths, text_layers, image_layers):
+    settings = settings_of(make_config(family, **text))
+    assert (settings.alpha, settings.beta, settings.gamma) == strengths
+    assert settings.text_layers == tuple(range(*text_layers))
+    assert settings.image_layers == tuple(range(*image_layers))
+    assert settings.positions == "raster"
+
+
+def test_configure_changes_only_what_is_named():
+    model = make_model("llava", NAME)
+    tvai_mca.configure(model, beta=0.1, instruction_start=4, positions="manhattan")
+    settings = tvai_mca.configure(model, gamma=1)
+    assert (settings.alpha, settings.beta, settings.gamma) == (0.93, 0.1, 1)
+    settings = tvai_mca.configure(model, preset="shikra/captions", beta=0.3, instruction_start=None)
+    assert (settings.alpha, settings.beta, settings.gamma) == (0.8, 0.3, 1.2)
+    assert (settings.positions, settings.instruction_start) == ("manhattan", None)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"alpha": float("nan")},
+        {"beta": "0.5"},
+        {"gamma": None},
+        {"text_layers": 5},
+        {"image_layers": [-1]},
+        {"positions": "spiral"},
+        {"instruction_start": 1.5},
+        {"backend": "cuda"},
+        {"preset": "llava-9"},
+    ],
+    ids=str,
+)
+def test_bad_setting_is_named_and_changes_nothing(change):
+    model = make_model("llava", NAME)
+    with pytest.raises(ValueError, match=next(iter(change))):
+        tvai_mca.configure(model, **{"alpha": 0.1} | change)
+    assert tvai_mca.configure(model).alpha == 0.93
+
+
+def test_layers_past_the_model_are_pointed_out():
+    with pytest.warns(UserWarning, match="none of this model's 3 layers"):
+        tvai_mca.configure(make_model("llava", NAME), text_layers=range(5, 21))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_format_1_file_loads_whole(tmp_path, encoding):
+    path = tmp_path / "settings.json"
+    path.write_text(json.dumps(FORMAT_1, indent=1), encoding=encoding, newline="\r\n")
+    assert tvai_mca.configure(make_model("llava", NAME), preset=path).to_json() == FORMAT_1
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [('{"format": 2}', "format 2"), ('{"alfa": 1}', "alfa"), ("[]", "object"), ("{", "not JSON")],
+)
+def test_bad_settings_file_is_explained(tmp_path, text, message):
+    (tmp_path / "s.json").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        tvai_mca.configure(make_model("llava", NAME), preset=tmp_path / "s.json")
+
+
+def test_settings_travel_with_the_checkpoint(tmp_path):
+    model = ours("llava")
+    model.save_pretrained(tmp_path)
+    assert json.loads((tmp_path / "config.json").read_text())["tvai_mca"].keys() == FORMAT_1.keys()
+    loaded = Auto.from_pretrained(tmp_path, attn_implementation=NAME)
+    assert tvai_mca.configure(loaded) == tvai_mca.configure(model)
+    assert Auto.from_pretrained(tmp_path).config._attn_implementation == "sdpa"
+
+
+@pytest.mark.parametrize("family", ["llava", "smolvlm", "llama"])
+def test_mca_checkpoint_reloads_with_mca_however_often_it_is_saved(tmp_path, family):
+    model, batch = (
+        ours(family, with_mca(TVAI)),
+        make_batch("smolvlm" if family == "smolvlm" else "llava", "3I4"),
+    )
+    if family == "llama":
+        batch = {"input_ids": batch["input_ids"], "image_mask": batch["input_ids"] == 60}
+    loaded = model
+    for folder in ("first", "second"):
+        loaded.save_pretrained(tmp_path / folder)
+        loaded = type(model).from_pretrained(tmp_path / folder).to(DEVICE)
+        assert loaded.config._attn_implementation == NAME
+        assert torch.equal(loaded(**batch).logits, model(**batch).logits)
+
+
+def test_mca_is_never_dropped_unnoticed(tmp_path):
+    model = ours("llava", with_mca(TVAI))
+    model.save_pretrained(tmp_path / "mca")
+    with pytest.raises(ValueError, match="saved with MCA"):
+        Auto.from_pretrained(tmp_path / "mca", attn_implementation="sdpa")
+    tvai_mca.configure(model, positions="raster")
+    model.save_pretrained(tmp_path / "raster")
+    assert Auto.from_pretrained(tmp_path / "raster").config._attn_implementation == "sdpa"
+    tvai_mca.configure(model, positions="manhattan")
+    with pytest.warns(UserWarning, match="MCA is configured"):
+        model.set_attn_implementation("sdpa")
+
+
+def lora_with_mca(folder):
+    lora = peft.LoraConfig(target_modules=["o_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(make_model("llava", NAME), lora).eval()
+    tvai_mca.configure(model, positions="manhattan")
+    model.save_pretrained(folder)
+    return model
+
+
+@pytest.mark.parametrize("loader", ["peft", "transformers"])
+def test_adapter_brings_its_mca_to_a_stock_model(tmp_path, loader):
+    model, batch = lora_with_mca(tmp_path), make_batch("llava", "3I4")
+    loaded = make_model("llava", "sdpa")
+    if loader == "peft":
+        loaded = peft.PeftModel.from_pretrained(loaded, tmp_path)
+    else:
+        loaded.load_adapter(str(tmp_path))
+    assert torch.equal(loaded(**batch).logits, model(**batch).logits)
+
+
+def test_without_the_package_loading_says_to_import_it(tmp_path):
+    ours("llava", with_mca(TVAI)).save_pretrained(tmp_path / "whole")
+    lora_with_mca(tmp_path / "adapter")
+    program = (
+        "import peft, pytest, transformers\n"
+        "with pytest.raises(ValueError, match='import tvai_mca'):\n"
+        "    transformers.AutoModelForImageTextToText.from_pretrained('whole')\n"
+        "with pytest.raises(KeyError, match='import tvai_mca'):\n"
+        "    peft.PeftConfig.from_pretrained('adapter')\n"
+    )
+    assert subprocess.run([sys.executable, "-c", program], cwd=tmp_path).returncode == 0
