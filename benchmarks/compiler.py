@@ -40,7 +40,7 @@ TARGETS = {
     "gfx942": 65_536,
 }
 PASSES = ("prefill", "decode", "twin", "training")
-FEATURES = ("boost", "mca", "rope")
+FEATURES = ("boost", "mca", "rope", "cap")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,14 +103,14 @@ def run_pass(
         segments=torch.tensor([[[1, n_keys // 2], [n_keys // 2, n_keys]]]) if boost else None,
         positions=positions.flip(1) if "mca" in features else None,
     )
-    gains = torch.rand(2) if boost else None
+    plan, gains = layout.plan(1, n_queries, n_keys, q.device), torch.rand(2) if boost else None
+    call = Call(q, k, v, plan, 0.1, gains, softcap=50.0 if "cap" in features else None)
     if name == "twin":
-        plan = layout.plan(1, n_queries, n_keys, q.device)
-        ops.attend(Call(q, k, v, plan, 0.1, gains, tail_k=k, tail_v=v), "triton")
-        return
-    angles = torch.zeros(1, n_keys, dim)
-    rotary = (angles, angles) if "rope" in features else None
-    out = tvai_mca.attention(q, k, v, layout, gains, rotary, backend="triton")
+        call = call._replace(tail_k=k, tail_v=v)
+    elif "rope" in features:
+        angles = torch.zeros(1, n_keys, dim)
+        call = call._replace(cos=angles, sin=angles)
+    out = ops.attend(call, "triton")
     if training:
         out.backward(torch.zeros_like(out))
 

@@ -25,20 +25,30 @@ def assert_close(actual, exact, eager, name="output"):
 
 
 def assert_parity(backend, q, k, v, layout=None, gains=None, rotary=None, scale=None, grad=False):
-    """Check the output, and with `grad` the three gradients. Returns them."""
+    """Check the operator's output, and with `grad` the three gradients. Returns them."""
     arguments = layout or tvai_mca.Layout(), gains, rotary, scale
+    return assert_agree(
+        lambda *qkv: tvai_mca.attention(*qkv, *arguments, backend=backend),
+        lambda *qkv: eager_attention(*qkv, *arguments),
+        (q, k, v),
+        grad,
+    )
+
+
+def assert_agree(function, oracle, qkv, grad=False):
+    """Hold a function of q, k and v to an eager one."""
+    q = qkv[0]
     d_out = randn(*q.shape, dtype=q.dtype, seed=99)
 
-    def run(function, dtype, **options):
-        inputs = [x.detach().to(dtype).requires_grad_(grad) for x in (q, k, v)]
-        out = function(*inputs, *arguments, **options)
+    def run(runner, dtype):
+        inputs = [x.detach().to(dtype).requires_grad_(grad) for x in qkv]
+        out = runner(*inputs)
         gradients = torch.autograd.grad(out, inputs, d_out.to(dtype)) if grad else ()
         return out.detach(), *gradients
 
-    actual = run(tvai_mca.attention, q.dtype, backend=backend)
-    exact, eager = run(eager_attention, torch.float64), run(eager_attention, q.dtype)
+    actual, exact, eager = run(function, q.dtype), run(oracle, torch.float64), run(oracle, q.dtype)
     if not all(x.isfinite().all() for x in eager):  # float16 scores overflowed
-        eager = run(eager_attention, torch.float32)
+        eager = run(oracle, torch.float32)
     for name, *results in zip(("output", "dq", "dk", "dv"), actual, exact, eager, strict=False):
         assert results[0].dtype == q.dtype
         assert_close(*results, name)

@@ -1,0 +1,27 @@
+# Each target makes .venv by itself. `make demo ARGS="photo.jpg --alpha 0.5"` passes options on.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint benchmark
+
+demo: .venv/cli
+	$(BIN)/tvai-mca describe $(ARGS)
+
+test: .venv/test
+	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+lint: .venv/test .venv/lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+benchmark: .venv/cli
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# A stamp for each installed extra.
+.venv/cli .venv/test .venv/lint: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$(@F)]"
+	touch $@

@@ -1,0 +1,79 @@
+"""Every kernel, exactly as launched, compiled for cards that need not be here."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.devices import needs_triton
+
+pytestmark = needs_triton
+ALL_FEATURES = "boost mca rope cap"
+
+
+def run(*arguments):
+    """The compiler needs a process in which the interpreter is off."""
+    environment = {name: x for name, x in os.environ.items() if name != "TRITON_INTERPRET"}
+    done = subprocess.run(
+        [sys.executable, *arguments], env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout
+
+
+def compile_kernels(target, dims, features, dtype="bfloat16"):
+    from benchmarks.compiler import TARGETS
+
+    options = f"--targets {target} --dims {dims} --features {features} --dtypes {dtype} --json"
+    reports = list(map(json.loads, run("-m", "benchmarks.compiler", *options.split()).splitlines()))
+    names = {report["kernel"].removesuffix("_kernel") for report in reports}
+    assert names >= {"forward", "decode", "merge", "dq", "dkdv"}
+    assert all(report["shared_bytes"] <= TARGETS[target] for report in reports), reports
+    return [report for report in reports if report["kernel"] not in ("merge_kernel", "rotate_kernel")]
+
+
+@pytest.mark.parametrize("target", ["sm80", "sm89", "sm90"])
+@pytest.mark.parametrize(("dim", "dtype"), [(64, "float16"), (128, "bfloat16")])
+def test_main_loops_are_clean(target, dim, dtype):
+    for report in compile_kernels(target, dim, "boost mca", dtype):
+        assert report["loops"], report
+        assert not any(loop["spills"] for loop in report["loops"]), report
+        assert not report["serialised"], report
+        if target == "sm90" and report["kernel"] != "decode_kernel":  # wgmma needs 64 rows
+            assert all(loop["hgmma"] for loop in report["loops"]), report
+
+
+@pytest.mark.parametrize(
+    ("target", "dims", "dtype"),
+    [
+        ("sm86", "128", "float16"),
+        ("sm89", "256", "bfloat16"),
+        ("sm89", "128 256", "float32"),
+        ("sm100", "72", "bfloat16"),
+        ("gfx942", "128", "bfloat16"),
+    ],
+)
+def test_everything_on_fits_shared_memory(target, dims, dtype):
+    assert compile_kernels(target, dims, ALL_FEATURES, dtype)
+
+
+def test_lengths_spans_and_gains_cause_no_compilation():
+    program = """
+import torch, tvai_mca
+from benchmarks.compiler import compile_only
+
+def call(n_queries, n_keys):
+    q, k = (torch.zeros(1, 4, n, 64, dtype=torch.float16) for n in (n_queries, n_keys))
+    layout = tvai_mca.Layout(torch.tensor([[[n_keys % 7, 50], [50, n_keys - 3]]]))
+    tvai_mca.attention(q, k, k, layout, torch.rand(3)[1:], backend="triton")
+
+with compile_only("sm80") as kernels:
+    for n in range(600, 901):
+        call(1, n)
+    for n in range(600, 620):
+        call(n, n)
+print(*sorted(kernel.name for kernel in set(kernels)))
+"""
+    assert run("-c", program).split() == ["decode_kernel", "forward_kernel", "merge_kernel"]

@@ -1,0 +1,105 @@
+"""Every bad argument gets an error that names it."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import tvai_mca
+from tests.support.devices import each_backend, needs_triton
+from tests.support.parity import assert_parity, make_qkv, make_rotary, randn, tensor, two_segments
+from tvai_mca import Layout
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"segments": [[[0, 5], [4, 8]]]}, "segments must not overlap"),
+        ({"segments": [[[0, 9], [2, 3]]]}, "segments must not overlap"),
+        ({"segments": [[[5, 4]]]}, "segments must have 0 <= start"),
+        ({"segments": [[[-1, 4]]]}, "segments must have 0 <= start"),
+        ({"segments": [[0, 4]]}, "segments must have shape"),
+        ({"segments": [[[0, 4, 5]]]}, "segments must have shape"),
+        ({"segments": [[[0.0, 4.0]]]}, "segments must have an? integer"),
+        ({"boost_from": [-1]}, "boost_from"),
+        ({"key_mask": [[1, 0]]}, "key_mask must have a boolean"),
+        ({"positions": [[0, 1]], "key_mask": [[True]]}, "key_mask has shape"),
+    ],
+)
+def test_layout(fields, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        Layout(**{name: tensor(value) for name, value in fields.items()})
+
+
+BAD_CALLS = {
+    "q must be a tensor": lambda: {"q": None},
+    "k must have shape": lambda: {"k": randn(2, 8, 16)},
+    "v must have the shape of k": lambda: {"v": randn(1, 2, 7, 16)},
+    "v is torch.float16": lambda: {"v": randn(1, 2, 8, 16).half()},
+    "k is on meta": lambda: {"k": randn(1, 2, 8, 16).to("meta")},
+    "q has 3 heads": lambda: {"q": randn(1, 3, 8, 16)},
+    "q has 9 tokens": lambda: {"q": randn(1, 4, 9, 16)},
+    "q and k must share": lambda: {"q": randn(1, 4, 8, 32)},
+    "layout must be": lambda: {"layout": {}},
+    "layout.segments reach past": lambda: {"layout": two_segments(9)[0]},
+    "layout.segments has batch size 2": lambda: {"layout": two_segments(8, batch=2)[0]},
+    "layout.positions covers 2": lambda: {"layout": Layout(positions=tensor([[0, 1]]))},
+    "gains need a layout with segments": lambda: {"layout": None},
+    "gains must be finite": lambda: {"gains": tensor([0.5, torch.nan])},
+    "gains must have shape": lambda: {"gains": [0.5]},
+    "gains must be a floating": lambda: {"gains": tensor([1, 2])},
+    "gains requires a gradient": lambda: {"gains": tensor([0.5, 0.5]).requires_grad_()},
+    "rotary must be a pair": lambda: {"rotary": randn(1, 8, 16)},
+    "rotary must hold two tables": lambda: {"rotary": make_rotary(7, 16)},
+    "even R <= 16": lambda: {"rotary": make_rotary(8, 18)},
+    "scale must be": lambda: {"scale": 0},
+    "backend must be": lambda: {"backend": "flash"},
+}
+
+
+@pytest.mark.parametrize("message", BAD_CALLS)
+def test_attention(message):
+    good = (*make_qkv(8, 8, heads=(4, 2), dim=16), *two_segments(8))
+    arguments = dict(zip(("q", "k", "v", "layout", "gains"), good, strict=True))
+    with pytest.raises((ValueError, TypeError), match=message):
+        tvai_mca.attention(**arguments | BAD_CALLS[message]())
+
+
+@needs_triton
+def test_heads_past_the_kernels_limit():
+    qkv = make_qkv(1, 4, dim=257)
+    with pytest.raises(ValueError, match="up to 256"):
+        tvai_mca.attention(*qkv, backend="triton")
+    assert_parity("torch", *qkv)
+
+
+@each_backend
+def test_empty_inputs(backend):
+    for qkv in (make_qkv(0, 4), make_qkv(3, 4, batch=0)):
+        assert tvai_mca.attention(*qkv, backend=backend).shape == qkv[0].shape
+    no_segments = Layout(tensor([[[0, 0]]])[:, :0])
+    assert_parity(backend, *make_qkv(3, 4), no_segments, tensor([0.5])[:0])
+
+
+@each_backend
+def test_one_layout_serves_a_growing_cache_and_ignores_later_edits(backend):
+    segments = tensor([[[1, 5], [5, 9]]])
+    layout, gains = Layout(segments), tensor([0.5, 0.9])
+    segments.zero_()
+    for n_queries, n_keys in ((9, 9), (1, 10), (1, 11)):
+        qkv = make_qkv(n_queries, n_keys)
+        (out,) = assert_parity(backend, *qkv, layout, gains)
+        assert not torch.allclose(out, tvai_mca.attention(*qkv, backend=backend))
+
+
+def test_without_triton():
+    program = (
+        "import sys; sys.modules['triton'] = None\n"
+        "import pytest, torch, tvai_mca\n"
+        "x = torch.randn(1, 1, 20, 8, requires_grad=True)\n"
+        "tvai_mca.attention(x, x, x).sum().backward()\n"
+        "with pytest.raises(ImportError, match='needs the triton package'):\n"
+        "    tvai_mca.attention(x, x, x, backend='triton')\n"
+    )
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0

@@ -1,0 +1,118 @@
+"""The operator among PyTorch's tools: a second oracle, opcheck, compile, autocast and memory."""
+
+import pytest
+import torch
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import tvai_mca
+from tests.support.devices import DEVICE, each_backend, needs_gpu
+from tests.support.parity import (
+    assert_agree,
+    assert_close,
+    image_positions,
+    make_qkv,
+    make_rotary,
+    two_segments,
+)
+from tvai_mca import ops
+from tvai_mca.plan import Call
+from tvai_mca.reference import eager_attention
+
+pytestmark = each_backend
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+@pytest.mark.parametrize("scheme", ["raster", "manhattan", "concentric"])
+def test_flex_attention_agrees(backend, scheme):
+    positions = image_positions(5, (9, 10), 7, scheme=scheme)
+    n, (position,) = positions.shape[1], positions
+    q, k, v = make_qkv(n, n, heads=(4, 2))
+    layout, gains = two_segments(n, positions=positions)
+
+    def boost(s, b, h, i, j):
+        return s + (i == n - 1) * (j > 0) * torch.where(j < 2 * n // 3, 0.5, 0.93) * s.abs()
+
+    mask = create_block_mask(lambda b, h, i, j: position[j] <= position[i], 1, 1, n, n, DEVICE)
+    exact = flex_attention(q.double(), k.double(), v.double(), boost, mask, enable_gqa=True)
+    assert_close(tvai_mca.attention(q, k, v, layout, gains, backend=backend), exact, None)
+
+
+@pytest.mark.parametrize(("n_queries", "training"), [(1, False), (20, False), (20, True)])
+def test_opcheck(backend, n_queries, training):
+    q, k, v = (x.requires_grad_(training) for x in make_qkv(n_queries, 20, dim=16))
+    layout, gains = two_segments(20, positions=image_positions(2, (4, 4), 2))
+    plan = layout.plan(1, n_queries, 20, q.device)
+    flat = ops._flatten(Call(q, k, v, plan, 0.25, gains, *make_rotary(20, 16)))
+    reports = [torch.library.opcheck(torch.ops.tvai_mca.attention, (*flat, backend, training))]
+    if training:
+        with torch.no_grad():
+            out, lse = torch.ops.tvai_mca.attention(*flat, backend, True)
+        flat = (*(x.detach() for x in flat[:3]), *flat[3:], backend, out, lse, out.clone())
+        reports.append(torch.library.opcheck(torch.ops.tvai_mca.attention_backward, flat))
+    assert all(set(report.values()) == {"SUCCESS"} for report in reports)
+
+
+@pytest.mark.parametrize("inside", [False, True], ids=["layout-outside", "layout-inside"])
+def test_compile_as_one_graph(backend, inside):
+    torch.compiler.reset()
+
+    @torch.compile(fullgraph=True, backend="aot_eager" if DEVICE == "cpu" else "inductor")
+    def compiled(q, k, v, layout, gains):
+        if inside:
+            layout = tvai_mca.Layout(layout.segments, positions=layout.positions)
+        return tvai_mca.attention(q, k, v, layout, gains, backend=backend)
+
+    for parts in ((2, (4, 4), 2), (1, (3, 6), 1), (3, (5, 5), 2)):
+        positions = image_positions(*parts)
+        arguments = two_segments(positions.shape[1], positions=positions)
+        assert_agree(
+            lambda *qkv, arguments=arguments: compiled(*qkv, *arguments),
+            lambda *qkv, arguments=arguments: eager_attention(*qkv, *arguments),
+            make_qkv(*[positions.shape[1]] * 2),
+            grad=True,
+        )
+
+
+@needs_gpu
+@pytest.mark.parametrize("n_queries", [1, 300])
+def test_cuda_graph_replays_on_new_values(backend, n_queries):
+    if backend == "torch":
+        pytest.skip("the torch backend reads its plan on the host")
+    (q, k, v), arguments = make_qkv(n_queries, 300), two_segments(300)
+    tvai_mca.attention(q, k, v, *arguments)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = tvai_mca.attention(q, k, v, *arguments)
+    q.neg_()
+    graph.replay()
+    assert torch.equal(out, tvai_mca.attention(q, k, v, *arguments))
+
+
+def test_autocast_casts_as_sdpa_does(backend):
+    qkv = make_qkv(20, 20)
+    with torch.autocast(DEVICE, torch.bfloat16):
+        out = tvai_mca.attention(*qkv, backend=backend)
+    assert torch.equal(out, tvai_mca.attention(*(x.bfloat16() for x in qkv), backend=backend))
+
+
+def test_no_square_array_forward_or_backward(backend):
+    class Largest(TorchDispatchMode):
+        size = 0
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            sizes = [x.numel() for x in tree_leaves(result) if isinstance(x, torch.Tensor)]
+            self.size = max([self.size, *sizes])
+            return result
+
+    positions = image_positions(8, (28, 28), 8)
+    n = positions.shape[1]
+    q, k, v = make_qkv(n, n, heads=(1, 1), dim=16, dtype=torch.float16)
+    with Largest() as largest:  # beneath the operator, which would hide its own allocations
+        layout, gains = two_segments(n, positions=positions)
+        call, lse = Call(q, k, v, layout.plan(1, n, n, q.device), 0.25, gains), q[..., 0].float()
+        out = ops._module(backend).forward(call, lse)
+        ops._module(backend).backward(call, out, lse, out)
+    assert largest.size <= 200 * n
