@@ -40,7 +40,7 @@ TARGETS = {
     "gfx942": 65_536,
 }
 PASSES = ("prefill", "decode", "twin", "training")
-FEATURES = ("boost", "mca", "rope", "cap")
+FEATURES = ("boost", "mca", "rope", "cap", "sums")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,6 +110,9 @@ def run_pass(
     elif "rope" in features:
         angles = torch.zeros(1, n_keys, dim)
         call = call._replace(cos=angles, sin=angles)
+    if "sums" in features and n_queries <= 2:
+        ops.attend_with_sums(call, "triton")
+        return
     out = ops.attend(call, "triton")
     if training:
         out.backward(torch.zeros_like(out))

@@ -57,9 +57,9 @@ class KeyTile(NamedTuple):
 
 
 @triton.jit
-def _dq_step(dq, context, slots, valid, BOOST: tl.constexpr, SPEC: tl.constexpr):
+def _dq_step(dq, context, first, valid, BOOST: tl.constexpr, SPEC: tl.constexpr):
     queries, keys, upstream = context
-    k, v = load_keys(keys, slots, valid, SPEC)
+    slots, k, v = load_keys(keys, first, valid, SPEC)
     raw = soft_cap(dot(queries.tile, tl.trans(k)), queries.cap)
     gains = key_gains(keys.tables, slots, valid) if BOOST else None
     s = modify(raw, queries.rows, gains, slots, valid)
@@ -100,10 +100,11 @@ def dq_kernel(
 
 
 @triton.jit
-def _dkdv_step(state, context, index, valid, BOOST: tl.constexpr, SPEC: tl.constexpr):
+def _dkdv_step(state, context, first, valid, BOOST: tl.constexpr, SPEC: tl.constexpr):
     """Tiles here are (keys, rows), so that neither product needs a transpose in registers."""
     dk, dv = state
     keys, q, upstream, tables, head, scale, cap = context
+    index = first + tl.arange(0, SPEC.block_m)
     rows = load_rows(tables, index, valid)
     q_tile = load_tile(q, tables.batch, head, rows.query, valid, SPEC)
     d_out = load_tile(upstream.d_out, tables.batch, head, rows.query, valid, SPEC)

@@ -1,6 +1,8 @@
 """Tile sizes by GPU class, and the compile-time description of a launch. Nothing is tuned here."""
 
 import functools
+import json
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -14,12 +16,16 @@ MAX_SPLITS = 64
 
 
 class Tiles(NamedTuple):
-    """Queries and keys per tile, warps per program, and depth of the load pipeline."""
+    """Queries and keys per tile, warps per program, and depth of the load pipeline.
+
+    With `tma`, the forward kernel loads keys and values by tensor descriptor where it can.
+    """
 
     block_m: int
     block_n: int
     warps: int
     stages: int
+    tma: bool = False
 
     def count_m(self, n_queries: int) -> int:
         return -(-n_queries // self.block_m)
@@ -40,53 +46,27 @@ class Spec(NamedTuple):
     block_n: tl.constexpr
     block_d: tl.constexpr
     stages: tl.constexpr
+    tma: tl.constexpr
     ptx: tl.constexpr  # whether inline PTX can run
 
 
 class Gpu(NamedTuple):
-    """A key of `_TILES`, and the number of multiprocessors."""
+    """A kind in `TABLE`, and the number of multiprocessors."""
 
     kind: str
     processors: int
 
 
-# 16-bit tiles for head sizes up to 64, 128 and 256.
-_TILES = {
-    "sm90": {
-        "forward": (Tiles(128, 64, 4, 3), Tiles(128, 64, 8, 3), Tiles(128, 32, 8, 2)),
-        "decode": (Tiles(16, 64, 4, 3), Tiles(16, 64, 4, 3), Tiles(16, 32, 4, 3)),
-        "dq": (Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 3), Tiles(64, 32, 8, 2)),
-        "dkdv": (Tiles(64, 128, 8, 3), Tiles(32, 128, 8, 3), Tiles(32, 32, 8, 2)),
-    },
-    "sm80": {
-        "forward": (Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 3), Tiles(64, 32, 4, 2)),
-        "decode": (Tiles(16, 64, 4, 3), Tiles(16, 64, 4, 3), Tiles(16, 32, 4, 3)),
-        "dq": (Tiles(128, 32, 8, 3), Tiles(128, 32, 8, 3), Tiles(32, 32, 8, 2)),
-        "dkdv": (Tiles(32, 128, 8, 3), Tiles(32, 64, 8, 3), Tiles(32, 32, 8, 2)),
-    },
-    # 99 KB of shared memory: sm_86, sm_89, sm_120, and any card not named above.
-    "sm89": {
-        "forward": (Tiles(128, 64, 8, 3), Tiles(128, 32, 8, 3), Tiles(64, 32, 4, 2)),
-        "decode": (Tiles(16, 64, 4, 3), Tiles(16, 64, 4, 3), Tiles(16, 32, 4, 3)),
-        "dq": (Tiles(128, 32, 8, 3), Tiles(64, 32, 4, 3), Tiles(32, 32, 8, 2)),
-        "dkdv": (Tiles(32, 128, 8, 3), Tiles(32, 64, 8, 3), Tiles(32, 32, 8, 2)),
-    },
-    "amd": {
-        "forward": (Tiles(128, 64, 4, 1), Tiles(128, 64, 4, 1), Tiles(64, 32, 4, 1)),
-        "decode": (Tiles(16, 64, 4, 1), Tiles(16, 64, 4, 1), Tiles(16, 32, 4, 1)),
-        "dq": (Tiles(64, 64, 4, 1), Tiles(64, 32, 4, 1), Tiles(32, 32, 4, 1)),
-        "dkdv": (Tiles(32, 64, 4, 1), Tiles(32, 64, 4, 1), Tiles(32, 32, 4, 1)),
-    },
-}
-_TILES["sm100"] = _TILES["sm80"]
-_TILES["interpreter"] = _TILES["sm90"]
+# 16-bit tiles by "kind kernel head-size", as `python -m benchmarks.tune` writes them.
+TABLE_PATH = Path(__file__).with_name("tiles.json")
+TABLE = {key: Tiles(**fields) for key, fields in json.loads(TABLE_PATH.read_bytes()).items()}
 # Exact float32 products do not run on tensor cores, and small tiles suit them on every card.
 _FLOAT32_TILES = (Tiles(32, 32, 4, 2), Tiles(32, 16, 4, 2), Tiles(16, 16, 4, 1))
 _ROTATE_TILES = (Tiles(64, 0, 4, 1), Tiles(32, 0, 4, 1), Tiles(16, 0, 4, 1))
 
 
 def gpu_kind(capability: tuple[int, int]) -> str:
-    """The class of tiles for an NVIDIA compute capability."""
+    """The class of an NVIDIA card. "sm89" needs 99 KB of shared memory, which all others have."""
     return {(8, 0): "sm80", (9, 0): "sm90", (10, 0): "sm100", (10, 3): "sm100"}.get(
         capability, "sm89"
     )
@@ -113,6 +93,7 @@ def specify(
     *others: Tensor | None,
     cos: Tensor | None = None,
     sin: Tensor | None = None,
+    allow_tma: bool = False,
 ) -> tuple[Spec, Tiles]:
     """Describe a launch of `kernel`, given every tensor that it reads or writes in tiles."""
     _, heads, n_queries, dim = q.shape
@@ -121,7 +102,9 @@ def specify(
     align = alignment(dim, q, k, *others, cos, sin)
     packed = n_queries * group if kernel == "decode" else 0
     kind = gpu(q.device).kind
-    return _specify(kernel, kind, q.dtype, heads, group, dim, rotary_dim, align, packed)
+    return _specify(
+        kernel, kind, q.dtype, heads, group, dim, rotary_dim, align, packed > 16, allow_tma
+    )
 
 
 @functools.cache
@@ -134,18 +117,26 @@ def _specify(
     dim: int,
     rotary_dim: int,
     align: int,
-    packed: int,
+    many_rows: bool,
+    allow_tma: bool,
 ) -> tuple[Spec, Tiles]:
     block_d = max(16, triton.next_power_of_2(dim))
-    if kernel == "rotate":
-        choices = _ROTATE_TILES
+    if kernel == "rotate" or dtype == torch.float32:
+        choices = _ROTATE_TILES if kernel == "rotate" else _FLOAT32_TILES
+        tiles = choices[(block_d > 64) + (block_d > 128)]
     else:
-        choices = _FLOAT32_TILES if dtype == torch.float32 else _TILES[kind][kernel]
-    tiles = choices[(block_d > 64) + (block_d > 128)]
+        tiles = TABLE[f"{'sm90' if kind == 'interpreter' else kind} {kernel} {max(64, block_d)}"]
+        tiles = tiles._replace(tma=tiles.tma and allow_tma)
     if kernel == "decode":
-        tiles = tiles._replace(block_m=32 if packed > 16 and block_d <= 128 else 16)
+        tiles = tiles._replace(block_m=32 if many_rows and block_d <= 128 else 16)
         if rotary_dim:  # each stage also holds cos, sin and the keys' other halves
             tiles = tiles._replace(block_n=max(16, tiles.block_n // 2), stages=min(tiles.stages, 2))
     fields = heads, group, dim, rotary_dim, align, tiles.block_m, tiles.block_n, block_d
-    fields += tiles.stages, kind not in ("amd", "interpreter")
-    return Spec(*map(tl.constexpr, fields)), tiles
+    has_ptx = kind not in ("amd", "interpreter")
+    return Spec(*map(tl.constexpr, (*fields, tiles.stages, tiles.tma, has_ptx))), tiles
+
+
+def set_tiles(key: str, tiles: Tiles) -> None:
+    """Change an entry of `TABLE` in this process."""
+    TABLE[key] = tiles
+    _specify.cache_clear()

@@ -15,20 +15,21 @@ from tvai_mca.kernels.rope import Rotary, load_rotated, table
 from tvai_mca.kernels.schedule import key_span, stages
 from tvai_mca.kernels.score import LOG2_E, score_arguments
 from tvai_mca.kernels.softmax import LOWEST, Softmax, empty_softmax, finish_softmax
-from tvai_mca.kernels.step import Keys, Queries, attend
+from tvai_mca.kernels.step import LABEL_COLUMNS, Keys, Queries, attend, attend_and_sum
 from tvai_mca.kernels.tables import SIZES, Rows, Tables, load_forks, load_rows, table_arguments
-from tvai_mca.plan import Call
+from tvai_mca.plan import SUMMED_LABELS, Call
 
 _MAX_SPLITS = tl.constexpr(MAX_SPLITS)
-# A partial result is block_d values, then peak and total, padded to keep the values aligned.
-_EXTRA = tl.constexpr(4)
+_SUMMED = tl.constexpr(SUMMED_LABELS)
+# A partial result is block_d values, the sums by label, peak and total, padded to stay aligned.
+_PEAK, _TOTAL, _EXTRA = (tl.constexpr(SUMMED_LABELS + n) for n in (0, 1, 4))
 
 
 @triton.jit(
     do_not_specialize=[*SIZES, "n_keys", "n_splits"], do_not_specialize_on_alignment=["gains"]
 )
 def decode_kernel(
-    q, k, v, tail_k, tail_v, out, partials, cos, sin, scale, cap, n_keys, n_splits,
+    q, k, v, tail_k, tail_v, out, sums, partials, cos, sin, scale, cap, n_keys, n_splits,
     plan, gains, n_queries, n_slots, gains_stride,
     SPEC: tl.constexpr,
 ):  # fmt: skip
@@ -52,47 +53,65 @@ def decode_kernel(
 
     queries = Queries(q_tile, Rows(index, rows.start, turn, rows.boosted), scale * LOG2_E, cap)
     keys = Keys(k, v, kv_head, tables, Rotary(cos, sin, 0), None)
-    state = _attend_run(empty_softmax(SPEC), (queries, keys), shared, split * run, run, SPEC)
+    SUM: tl.constexpr = sums is not None
+    empty = empty_softmax(SPEC.block_d, SPEC)
+    states = (empty, empty_softmax(LABEL_COLUMNS, SPEC)) if SUM else empty
+    states = _attend_run(states, (queries, keys), shared, split * run, run, SUM, SPEC)
     if tail_k is not None:
         own = Queries(q_tile, Rows(index, turn, rows.stop, rows.boosted), queries.scale, cap)
         fork = key_span(forks, rows.stop).start
         own_keys = Keys(tail_k, tail_v, kv_head, tables, Rotary(None, None, 0), fork)
-        state = _attend_run(state, (own, own_keys), tail, split * run - n_shared, run, SPEC)
+        states = _attend_run(states, (own, own_keys), tail, split * run - n_shared, run, SUM, SPEC)
 
+    state = states[0] if SUM else states
+    row = (batch.to(tl.int64) * SPEC.heads + head) * n_queries + index
     if partials is None:
         out_tile, _ = finish_softmax(state, rows.start < rows.stop)
         store_tile(out, batch, head, index, valid, out_tile, SPEC)
+        if SUM:
+            shares, _ = finish_softmax(states[1], rows.start < rows.stop)
+            _store_sums(sums + row * _SUMMED, shares, valid)
     else:
-        row = (batch.to(tl.int64) * SPEC.heads + head) * n_queries + index
         record = partials + (row * n_splits + split) * (SPEC.block_d + _EXTRA)
         tl.store(record[:, None] + tl.arange(0, SPEC.block_d), state.weighted, valid[:, None])
-        tl.store(record + SPEC.block_d, state.peak, valid)
-        tl.store(record + SPEC.block_d + 1, state.total, valid)
+        tl.store(record + SPEC.block_d + _PEAK, state.peak, valid)
+        tl.store(record + SPEC.block_d + _TOTAL, state.total, valid)
+        if SUM:
+            _store_sums(record + SPEC.block_d, states[1].weighted, valid)
 
 
 @triton.jit
-def _attend_run(state, context, span, first, count, SPEC: tl.constexpr):
+def _store_sums(addresses, sums, valid):
+    labels = tl.arange(0, LABEL_COLUMNS)
+    tl.store(addresses[:, None] + labels, sums, valid[:, None] & (labels < _SUMMED))
+
+
+@triton.jit
+def _attend_run(state, context, span, first, count, SUM: tl.constexpr, SPEC: tl.constexpr):
     """Attend to those of tiles [first, first + count) that lie in `span`."""
     start = span.start + tl.maximum(first, 0) * SPEC.block_n
     stop = tl.minimum(span.start + (first + count) * SPEC.block_n, span.stop)
     tables = context[1].tables
     BOOST: tl.constexpr = tables.gains is not None
-    INDIRECT: tl.constexpr = BOOST or tables.plan.key_order is not None
+    INDIRECT: tl.constexpr = BOOST or SUM or tables.plan.key_order is not None
     for base in tl.range(start, stop, SPEC.block_n, num_stages=stages(INDIRECT, SPEC.stages)):
-        slots = base + tl.arange(0, SPEC.block_n)
-        state = attend(state, context, slots, slots < stop, BOOST, SPEC)
+        valid = base + tl.arange(0, SPEC.block_n) < stop
+        if SUM:
+            state = attend_and_sum(state, context, base, valid, BOOST, SPEC)
+        else:
+            state = attend(state, context, base, valid, BOOST, SPEC)
     return state
 
 
 @triton.jit(do_not_specialize=["n_queries", "n_splits"])
-def merge_kernel(partials, out, n_queries, n_splits, SPEC: tl.constexpr):
+def merge_kernel(partials, out, sums, n_queries, n_splits, SPEC: tl.constexpr):
     row = tl.program_id(0)
     splits = tl.arange(0, _MAX_SPLITS)
     valid = splits < n_splits
     record = partials + (row.to(tl.int64) * n_splits + splits) * (SPEC.block_d + _EXTRA)
     values = tl.load(record[:, None] + tl.arange(0, SPEC.block_d), valid[:, None], other=0.0)
-    peaks = tl.load(record + SPEC.block_d, valid, other=LOWEST)
-    totals = tl.load(record + SPEC.block_d + 1, valid, other=0.0)
+    peaks = tl.load(record + SPEC.block_d + _PEAK, valid, other=LOWEST)
+    totals = tl.load(record + SPEC.block_d + _TOTAL, valid, other=0.0)
 
     peak = tl.max(peaks, axis=0, keep_dims=True)
     decay = tl.exp2(peaks - peak)
@@ -101,10 +120,16 @@ def merge_kernel(partials, out, n_queries, n_splits, SPEC: tl.constexpr):
     out_tile, _ = finish_softmax(merged, total != 0)
     query, head = row % n_queries + tl.arange(0, 1), row // n_queries
     store_tile(out, head // SPEC.heads, head % SPEC.heads, query, query >= 0, out_tile, SPEC)
+    if sums is not None:
+        labels = tl.arange(0, _SUMMED)[None, :]
+        parts = tl.load(record[:, None] + SPEC.block_d + labels, valid[:, None], other=0.0)
+        merged_sums = Softmax(peak, total, tl.sum(parts * decay[:, None], axis=0, keep_dims=True))
+        shares, _ = finish_softmax(merged_sums, total != 0)
+        tl.store(sums + row.to(tl.int64) * _SUMMED + labels, shares)
 
 
-def decode(call: Call) -> Tensor:
-    """Return the output for a call of at most `DECODE_QUERIES` queries."""
+def decode(call: Call, sums: Tensor | None) -> Tensor:
+    """Return the output of at most `DECODE_QUERIES` queries, and fill `sums` if it is given."""
     q, k, v, cos, sin = call.q, call.k, call.v, call.cos, call.sin
     batch, heads, n_queries, _ = q.shape
     _, kv_heads, n_keys, _ = k.shape
@@ -119,10 +144,10 @@ def decode(call: Call) -> Tensor:
     target = strided(out)
     decode_kernel[(batch * kv_heads, n_splits, row_tiles)](
         strided(q), strided(k), strided(v), strided(call.tail_k), strided(call.tail_v),
-        target, partials, table(cos), table(sin), *score_arguments(call), n_keys, n_splits,
+        target, sums, partials, table(cos), table(sin), *score_arguments(call), n_keys, n_splits,
         *table_arguments(call.plan, call.gains), spec,
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
     if n_splits > 1:
-        merge_kernel[(n_rows,)](partials, target, n_queries, n_splits, spec)
+        merge_kernel[(n_rows,)](partials, target, sums, n_queries, n_splits, spec)
     return out

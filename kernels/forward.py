@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tvai_mca.kernels.configs import specify
-from tvai_mca.kernels.memory import store_tile, strided
+from tvai_mca.kernels.memory import describable, describe, store_tile, strided
 from tvai_mca.kernels.rope import Rotary, load_rotated, rotate, table
 from tvai_mca.kernels.schedule import locate, walk_keys
 from tvai_mca.kernels.score import LOG2_E, score_arguments
@@ -33,7 +33,9 @@ def forward_kernel(
     q_tile = load_rotated(q, batch, head, rows.query, valid, rotary, SPEC)
     queries = Queries(q_tile, rows, scale * LOG2_E, cap)
     keys = Keys(k, v, head // SPEC.group, tables, Rotary(None, None, 0), None)
-    state = walk_keys(attend, empty_softmax(SPEC), (queries, keys), tables, rows, SPEC)
+    state = walk_keys(
+        attend, empty_softmax(SPEC.block_d, SPEC), (queries, keys), tables, rows, SPEC
+    )
 
     out_tile, row_lse = finish_softmax(state, rows.start < rows.stop)
     store_tile(out, batch, head, rows.query, valid, out_tile, SPEC)
@@ -48,9 +50,13 @@ def prefill(call: Call, lse: Tensor | None) -> Tensor:
     if cos is not None and sin is not None:
         k = rotate(k, cos, sin)  # once, where the loop would do it for every tile of queries
     out = torch.empty_like(q)
-    spec, tiles = specify("forward", q, k, v, out, cos=cos, sin=sin)
+    allow_tma = call.plan.key_order is None and describable(k) and describable(v)
+    spec, tiles = specify("forward", q, k, v, out, cos=cos, sin=sin, allow_tma=allow_tma)
+    keys = (
+        describe(x, tiles.block_n, spec.block_d.value) if tiles.tma else strided(x) for x in (k, v)
+    )
     forward_kernel[(batch * heads * tiles.count_m(n_queries),)](
-        strided(q), strided(k), strided(v), strided(out), lse,
+        strided(q), *keys, strided(out), lse,
         table(cos), table(sin), *score_arguments(call), k.shape[2],
         *table_arguments(call.plan, call.gains), spec,
         num_warps=tiles.warps, num_stages=tiles.stages,

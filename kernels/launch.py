@@ -21,10 +21,10 @@ if INTERPRETED:
 _STAY = contextlib.nullcontext()
 
 
-def forward(call: Call, lse: Tensor | None) -> Tensor:
+def forward(call: Call, lse: Tensor | None, sums: Tensor | None = None) -> Tensor:
     with _on_device_of(call.q):
         if lse is None and call.q.shape[2] <= DECODE_QUERIES:
-            return decode(call)
+            return decode(call, sums)
         return prefill(call, lse)
 
 

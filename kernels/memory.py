@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 # One object per value, so that Triton's cache compares them by identity.
 constant = functools.cache(tl.constexpr)
@@ -31,6 +32,17 @@ def strided(tensor: Tensor | None) -> Strided | None:
         return None
     batch, head, token, dim = tensor.stride()
     return Strided(tensor, batch, head, constant(token), dim)
+
+
+def describable(x: Tensor) -> bool:
+    """Whether the tensor memory accelerator (TMA) can address `x`."""
+    *outer, inner = x.stride()
+    return inner == 1 and all(outer) and math.gcd(x.data_ptr(), *(2 * s for s in outer)) % 16 == 0
+
+
+def describe(x: Tensor, tokens: int, dims: int) -> TensorDescriptor:
+    """A 16-bit tensor as a TMA descriptor of (tokens, dims) tiles, which read zeros past its ends."""
+    return TensorDescriptor.from_tensor(x, [1, 1, tokens, dims])
 
 
 def alignment(dim: int, *tensors: Tensor | None) -> int:
@@ -66,6 +78,11 @@ def load_tile(x, batch, head, tokens, valid, SPEC: tl.constexpr):
     else:
         tile = tl.load(address)
     return tile
+
+
+@triton.jit
+def load_described(x, batch, head, first, SPEC: tl.constexpr):
+    return x.load([batch, head, first, 0]).reshape(SPEC.block_n, SPEC.block_d)
 
 
 @triton.jit

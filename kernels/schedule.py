@@ -98,7 +98,7 @@ def walk(
     BOOST_EDGE: tl.constexpr,
     SPEC: tl.constexpr,
 ):
-    """Fold `STEP(state, context, index, valid, BOOST, SPEC)` over the tiles of `span`.
+    """Fold `STEP(state, context, first, valid, BOOST, SPEC)` over the tiles of `span`.
 
     Tiles that need no mask run first, in a loop of their own with `valid=None`. Tiles count from
     the span's start, so left padding costs no masked tile. `INDIRECT` is as in `stages`.
@@ -108,11 +108,11 @@ def walk(
     n_edge = tl.cdiv(span.stop - span.start, BLOCK) - n_full
     first = span.start + n_leading * BLOCK
     for i in tl.range(uniform(n_full, SPEC), num_stages=stages(INDIRECT, SPEC.stages)):
-        index = first + i * BLOCK + tl.arange(0, BLOCK)
-        state = STEP(state, context, index, None, BOOST_FULL, SPEC)
+        state = STEP(state, context, first + i * BLOCK, None, BOOST_FULL, SPEC)
     for i in tl.range(uniform(n_edge, SPEC), num_stages=stages(INDIRECT, SPEC.stages)):
-        index = span.start + tl.where(i < n_leading, i, i + n_full) * BLOCK + tl.arange(0, BLOCK)
-        state = STEP(state, context, index, index < span.stop, BOOST_EDGE, SPEC)
+        edge = span.start + tl.where(i < n_leading, i, i + n_full) * BLOCK
+        valid = edge + tl.arange(0, BLOCK) < span.stop
+        state = STEP(state, context, edge, valid, BOOST_EDGE, SPEC)
     return state
 
 

@@ -24,11 +24,11 @@ def dot(a, b, acc=None):
 
 
 @triton.jit
-def empty_softmax(SPEC: tl.constexpr):
+def empty_softmax(WIDTH: tl.constexpr, SPEC: tl.constexpr):
     return Softmax(
         tl.full((SPEC.block_m,), LOWEST, tl.float32),
         tl.zeros((SPEC.block_m,), tl.float32),
-        tl.zeros((SPEC.block_m, SPEC.block_d), tl.float32),
+        tl.zeros((SPEC.block_m, WIDTH), tl.float32),
     )
 
 

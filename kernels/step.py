@@ -5,11 +5,13 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tvai_mca.kernels.memory import load_tile
+from tvai_mca.kernels.memory import load_described, load_tile
 from tvai_mca.kernels.rope import load_rotated
 from tvai_mca.kernels.score import boost, mask, soft_cap
 from tvai_mca.kernels.softmax import dot, update_softmax
-from tvai_mca.kernels.tables import key_gains, key_tokens
+from tvai_mca.kernels.tables import key_gains, key_labels, key_tokens
+
+LABEL_COLUMNS = tl.constexpr(16)  # the narrowest matrix product
 
 
 class Queries(NamedTuple):
@@ -33,11 +35,17 @@ class Keys(NamedTuple):
 
 
 @triton.jit
-def load_keys(keys, slots, valid, SPEC: tl.constexpr):
-    tokens = key_tokens(keys.tables, slots, valid) if keys.fork is None else slots - keys.fork
-    batch = keys.tables.batch
-    k = load_rotated(keys.k, batch, keys.head, tokens, valid, keys.rotary, SPEC)
-    return k, load_tile(keys.v, batch, keys.head, tokens, valid, SPEC)
+def load_keys(keys, first, valid, SPEC: tl.constexpr):
+    """The slots of the tile that starts at slot `first`, and their keys and values."""
+    batch, slots = keys.tables.batch, first + tl.arange(0, SPEC.block_n)
+    if SPEC.tma:
+        k = load_described(keys.k, batch, keys.head, first, SPEC)
+        v = load_described(keys.v, batch, keys.head, first, SPEC)
+    else:
+        tokens = key_tokens(keys.tables, slots, valid) if keys.fork is None else slots - keys.fork
+        k = load_rotated(keys.k, batch, keys.head, tokens, valid, keys.rotary, SPEC)
+        v = load_tile(keys.v, batch, keys.head, tokens, valid, SPEC)
+    return slots, k, v
 
 
 @triton.jit
@@ -51,10 +59,26 @@ def modify(s, rows, gains, slots, valid):
 
 
 @triton.jit
-def attend(state, context, slots, valid, BOOST: tl.constexpr, SPEC: tl.constexpr):
+def _scores(context, first, valid, BOOST: tl.constexpr, SPEC: tl.constexpr):
     queries, keys = context
-    k, v = load_keys(keys, slots, valid, SPEC)
+    slots, k, v = load_keys(keys, first, valid, SPEC)
     gains = key_gains(keys.tables, slots, valid) if BOOST else None
     s = soft_cap(dot(queries.tile, tl.trans(k)), queries.cap)
-    s = modify(s, queries.rows, gains, slots, valid)
-    return update_softmax(state, s, v, queries.scale)
+    return slots, modify(s, queries.rows, gains, slots, valid), v
+
+
+@triton.jit
+def attend(state, context, first, valid, BOOST: tl.constexpr, SPEC: tl.constexpr):
+    _, s, v = _scores(context, first, valid, BOOST, SPEC)
+    return update_softmax(state, s, v, context[0].scale)
+
+
+@triton.jit
+def attend_and_sum(states, context, first, valid, BOOST: tl.constexpr, SPEC: tl.constexpr):
+    """`attend`, beside a second softmax whose values are the keys' labels, one-hot."""
+    queries, keys = context
+    slots, s, v = _scores(context, first, valid, BOOST, SPEC)
+    labels = key_labels(keys.tables, slots, valid)
+    one_hot = tl.where(labels[:, None] == tl.arange(0, LABEL_COLUMNS), 1.0, 0.0).to(v.dtype)
+    state = update_softmax(states[0], s, v, queries.scale)
+    return state, update_softmax(states[1], s, one_hot, queries.scale)

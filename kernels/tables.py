@@ -69,9 +69,14 @@ def key_tokens(tables, slots, valid):
 
 
 @triton.jit
+def key_labels(tables, slots, valid):
+    first = tables.batch.to(tl.int64) * tables.n_slots
+    return load_vector(tables.plan.labels + first + slots, valid)
+
+
+@triton.jit
 def key_gains(tables, slots, valid):
-    batch = tables.batch.to(tl.int64)
-    labels = load_vector(tables.plan.labels + batch * tables.n_slots + slots, valid)
+    batch, labels = tables.batch.to(tl.int64), key_labels(tables, slots, valid)
     gains = tl.load(tables.gains + batch * tables.gains_stride + labels - 1, labels > 0, other=0.0)
     # An identity. Without it, Triton 3.6 has each thread fetch all the columns that it holds.
     return tl.gather(gains, tl.arange(0, slots.shape[0]), axis=0)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tvai_mca.plan import Call, Plan
+from tvai_mca.plan import SUMMED_LABELS, Call, Plan
 from tvai_mca.unfused import unfused_attention
 
 BACKENDS = ("triton", "torch", "reference")
@@ -51,6 +51,23 @@ def attend(call: Call, backend: str) -> Tensor:
         return _attention(*_flatten(call), backend, training)[0]
     # The dispatcher would cost as much host time as a decode kernel takes to run.
     return _module(backend).forward(call, None)
+
+
+def attend_with_sums(call: Call, backend: str) -> tuple[Tensor, Tensor]:
+    """A decode step's output, and its boosted rows' weight on each label, (B, H, Lq, labels)."""
+    sums = call.q.new_empty(*call.q.shape[:3], SUMMED_LABELS, dtype=torch.float32)
+    return _module(backend).forward(call, None, sums), sums
+
+
+def weight_received(call: Call, row_weights: Tensor, backend: str) -> Tensor:
+    """Each key's attention weight, summed over heads and over rows weighted by (B, Lq): (B, Lk).
+
+    That is the gradient in v of the weighted rows' output, so the backward pass computes it.
+    """
+    module, lse, d_out = _module(backend), _empty_lse(call.q, True), torch.zeros_like(call.q)
+    d_out[..., 0] = row_weights[:, None]
+    _, _, dv = module.backward(call, module.forward(call, lse), lse, d_out)
+    return dv[..., 0].sum(dim=1, dtype=torch.float32)
 
 
 def autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -18,6 +18,9 @@ DECODE_QUERIES = 16
 START, STOP, BOOSTED, FORK = range(4)
 PLANES = 4
 
+# A decode step can also return each boosted row's weight on labels 0 to SUMMED_LABELS - 1.
+SUMMED_LABELS = 4
+
 _FIRST, _LAST = torch.iinfo(torch.int64).min, torch.iinfo(torch.int64).max
 
 

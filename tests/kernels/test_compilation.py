@@ -10,7 +10,7 @@ import pytest
 from tests.support.devices import needs_triton
 
 pytestmark = needs_triton
-ALL_FEATURES = "boost mca rope cap"
+ALL_FEATURES = "boost mca rope cap sums"
 
 
 def run(*arguments):
@@ -31,7 +31,9 @@ def compile_kernels(target, dims, features, dtype="bfloat16"):
     names = {report["kernel"].removesuffix("_kernel") for report in reports}
     assert names >= {"forward", "decode", "merge", "dq", "dkdv"}
     assert all(report["shared_bytes"] <= TARGETS[target] for report in reports), reports
-    return [report for report in reports if report["kernel"] not in ("merge_kernel", "rotate_kernel")]
+    return [
+        report for report in reports if report["kernel"] not in ("merge_kernel", "rotate_kernel")
+    ]
 
 
 @pytest.mark.parametrize("target", ["sm80", "sm89", "sm90"])

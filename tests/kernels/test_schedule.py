@@ -19,7 +19,7 @@ def visits(monkeypatch):
 
     counts = collections.Counter()
 
-    def count(state, context, slots, valid, boost, spec):
+    def count(state, context, first, valid, boost, spec):
         counts[valid is not None, bool(boost)] += 1
         return state._replace(total=state.total + 1)
 

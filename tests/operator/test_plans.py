@@ -36,7 +36,8 @@ def test_window_and_soft_cap(backend, dtype, n_queries, grad, window, softcap):
 
 
 @pytest.mark.parametrize(
-    ("start", "fork", "stop"), [(0, 0, 1), (0, 99, 100), (7, 130, 400), (200, 130, 400), (0, 5, 300)]
+    ("start", "fork", "stop"),
+    [(0, 0, 1), (0, 99, 100), (7, 130, 400), (200, 130, 400), (0, 5, 300)],
 )
 def test_twin_rows_share_the_prompt_and_keep_their_own_tails(backend, dtype, start, fork, stop):
     """Keys are the plain branch's, unwritten room, then the boosted branch's from the fork on."""
@@ -52,7 +53,9 @@ def test_twin_rows_share_the_prompt_and_keep_their_own_tails(backend, dtype, sta
     def twins(q, k, v):
         k[:, :, stop:capacity] = v[:, :, stop:capacity] = torch.nan
         call = Call(q, k, v, Plan(rows, labels=labels), 0.2, tensor(GAINS))
-        return ops.attend(call._replace(tail_k=k[:, :, capacity:], tail_v=v[:, :, capacity:]), backend)
+        return ops.attend(
+            call._replace(tail_k=k[:, :, capacity:], tail_v=v[:, :, capacity:]), backend
+        )
 
     assert_agree(
         lambda q, k, v: twins(q, k.clone(), v.clone()),

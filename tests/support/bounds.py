@@ -3,11 +3,14 @@
 import numpy as np
 import torch
 from triton.runtime import interpreter
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 
 def tensors_in(value):
     if isinstance(value, torch.Tensor):
         yield value
+    elif isinstance(value, TensorDescriptor):
+        yield value.base
     elif isinstance(value, tuple | list):
         for item in value:
             yield from tensors_in(item)

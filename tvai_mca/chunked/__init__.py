@@ -13,10 +13,10 @@ from tvai_mca.plan import DECODE_QUERIES, Call
 __all__ = ["backward", "forward", "rotate"]
 
 
-def forward(call: Call, lse: Tensor | None) -> Tensor:
+def forward(call: Call, lse: Tensor | None, sums: Tensor | None = None) -> Tensor:
     with _without_autocast(call.q):
         if lse is None and call.q.shape[2] <= DECODE_QUERIES:
-            return decode(call)
+            return decode(call, sums)
         return prefill.forward(call, lse)
 
 

@@ -28,7 +28,7 @@ class _Columns(NamedTuple):
 _latest: _Columns | None = None
 
 
-def decode(call: Call) -> Tensor:
+def decode(call: Call, sums: Tensor | None) -> Tensor:
     global _latest
     columns = _latest
     if columns is None or columns.plan is not call.plan:
@@ -47,9 +47,12 @@ def decode(call: Call) -> Tensor:
             keys.append(call.tail_k[piece.batch, piece.kv_heads, :n_tail])
             values.append(call.tail_v[piece.batch, piece.kv_heads, :n_tail])
         own_bias, own_gain = (None if t is None else t[piece.batch] for t in (bias, gain))
-        out[piece.batch, piece.heads] = dense.forward(
+        out[piece.batch, piece.heads], weights = dense.forward(
             q, keys, values, own_bias, own_gain, call.scale, call.softcap
         )
+        if sums is not None and labels is not None:
+            index = labels[piece.batch].view(len(q), 1, n_queries, -1).expand_as(weights)
+            piece.of_queries(sums).zero_().scatter_add_(3, index, weights.float())
     return out if blind is None else out.masked_fill_(blind, 0)
 
 
@@ -70,6 +73,6 @@ def _by_key(plan: Plan) -> _Columns:
     labels = None
     if plan.labels is not None:
         slots = torch.cat([slots, tail.clamp(max=plan.labels.shape[1] - 1)], dim=1)
-        labels = (boosted * plan.labels.gather(1, slots)[:, None]).flatten(1)
+        labels = (boosted * plan.labels.gather(1, slots)[:, None]).flatten(1).long()
     blind = (start >= stop)[:, None]
     return _Columns(plan, n_keys, n_tail, bias, labels, blind if blind.any() else None)

@@ -24,8 +24,8 @@ def forward(
     gain: Tensor | None,
     scale: float,
     softcap: float | None,
-) -> Tensor:
-    """Attend to several runs of keys as if they were joined."""
+) -> tuple[Tensor, Tensor]:
+    """Attend to several runs of keys as if they were joined. Returns the output and the weights."""
     packed = _pack(q, keys[0]) * scale
     scores = [packed @ _widen(k).mT for k in keys]
     joined = scores[0] if len(keys) == 1 else torch.cat(scores, dim=3)
@@ -34,7 +34,7 @@ def forward(
     out = runs[0] @ _widen(values[0])
     for run, v in zip(runs[1:], values[1:], strict=True):
         out += run @ _widen(v)
-    return out.view(q.shape)
+    return out.view(q.shape), weights.view(*q.shape[:3], -1)
 
 
 def backward(

@@ -35,7 +35,7 @@ def forward(call: Call, lse: Tensor | None) -> Tensor:
             bias, causal = block.bias(q), block.kind == "causal"
             if block.kind in ("boosted", "capped"):
                 score = _gain(call, piece, block), call.scale, call.softcap
-                result = dense.forward(own_q, [own_k], [own_v], bias, *score)
+                result, _ = dense.forward(own_q, [own_k], [own_v], bias, *score)
             elif lse is not None and q.is_cpu:
                 result, piece.of_queries(lse)[:, :, block.rows] = _flash(
                     own_q, own_k, own_v, is_causal=causal, attn_mask=bias, scale=call.scale

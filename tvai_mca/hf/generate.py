@@ -8,6 +8,7 @@ from torch import Tensor
 from tvai_mca.hf.compat import implementation, pop_cache, resolved_generation_config
 from tvai_mca.hf.contrast import contrast
 from tvai_mca.hf.families import TEXT_ONLY, family_of
+from tvai_mca.hf.observer import observer_of
 from tvai_mca.hf.reader import Source
 from tvai_mca.hf.schedule import Generation
 from tvai_mca.hf.settings import NAME, settings_of
@@ -32,11 +33,11 @@ def generate(
     if options.cache_implementation in ("paged", "quantized"):
         raise ValueError(f"{NAME} does not take a {options.cache_implementation} cache")
     if not options.use_cache:  # the same scores, and each branch's history has to be kept somewhere
-        if generation_config is None or "use_cache" in kwargs:
-            kwargs["use_cache"] = True
-        else:
-            generation_config = copy.deepcopy(generation_config)
-            generation_config.use_cache = True
+        generation_config = _turn_on("use_cache", generation_config, kwargs)
+    if observer_of(decoder.tvai_config) is not None:
+        if options.num_beams > 1:
+            raise ValueError("the lens follows one sequence per row, so it takes no beam search")
+        generation_config = _turn_on("disable_compile", generation_config, kwargs)
 
     names = ("attention_mask", "inputs_embeds", "input_ids")
     length = next((given[name].shape[1] for name in names if given.get(name) is not None), 1)
@@ -102,6 +103,16 @@ def after_model(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], outpu
 
 
 _PER_TOKEN = ("attention_mask", "position_ids", "token_type_ids")
+
+
+def _turn_on(option: str, generation_config: Any, kwargs: dict[str, Any]) -> Any:
+    """Set an option where the user gave theirs: transformers warns if it gets both kinds."""
+    if generation_config is None or option in kwargs:
+        kwargs[option] = True
+        return generation_config
+    generation_config = copy.deepcopy(generation_config)
+    setattr(generation_config, option, True)
+    return generation_config
 
 
 def _with_both_rows(inputs: dict[str, Any]) -> dict[str, Any]:

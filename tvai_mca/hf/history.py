@@ -17,7 +17,7 @@ class History:
     """The cache may hold fewer tokens, if it was cropped, or more, which were generated.
 
     active: False for a language model that was given no `image_mask`.
-    labels: the prompt's segments; None if nothing is boosted.
+    labels: the prompt's segments; None if nothing needs them.
     boosted_rows: the decoder's inputs for the tokens from `boosted_from` on, whose cached keys felt
         the boost. If the prompt goes on, they are run again without it.
     """
@@ -52,7 +52,7 @@ def continue_history(
     new: range,
     batch: int,
     *,
-    may_boost: bool,
+    labelled: bool,
     generated: bool,
 ) -> History:
     """Take in the tokens `new`. Unless they are `generated`, everything so far becomes prompt."""
@@ -62,8 +62,8 @@ def continue_history(
         or (before is not None and before.active)
     )
     scheme = settings.positions if active else "raster"
-    boosts = active and may_boost
-    if (boosts or scheme != "raster") and not generated:
+    labelled = labelled and active
+    if (labelled or scheme != "raster") and not generated:
         source = with_image_mask(source, config)
 
     def read(start: int) -> Tokens:
@@ -73,7 +73,7 @@ def continue_history(
         tokens = before.tokens.resize(new.start).join(read(new.start))
     elif new.start and (scheme != "raster" or before is not None):
         raise ValueError(f"the cache was not filled with this model's {scheme} positions")
-    elif not boosts:
+    elif not labelled:
         tokens = Tokens.text(batch, new.start).join(read(new.start))
     elif new.start == 0 or any(source.covers(n, new.stop) for n in ("input_ids", "image_mask")):
         tokens = read(0)
@@ -87,8 +87,8 @@ def continue_history(
         tokens = tokens if mask is None else tokens._replace(real=mask.bool())
 
     labels = None
-    if boosts and generated and before is not None and before.labels is not None:
+    if labelled and generated and before is not None and before.labels is not None:
         labels = before.labels[:, : new.start]
-    elif boosts:
+    elif labelled:
         labels = tokens.labels(instruction_start(tokens, config, settings))
     return History(tokens, active, scheme, labels)

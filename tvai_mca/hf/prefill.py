@@ -9,6 +9,7 @@ from torch import Tensor
 from tvai_mca.hf.cache import adopt, make_room
 from tvai_mca.hf.families import Family, family_of
 from tvai_mca.hf.history import History, continue_history
+from tvai_mca.hf.observer import observer_of
 from tvai_mca.hf.reader import Source
 from tvai_mca.hf.rows import Rows
 from tvai_mca.hf.schedule import Generation
@@ -36,13 +37,16 @@ def plan_prefill(
     generated = generation is None and before is not None and len(new) == 1
     ends_prompt = generation is None or new.stop >= generation.prompt_length
     may_boost = not decoder.training and any(any(settings.gains(i)) for i in range(depth))
+    observer = observer_of(config) if ends_prompt else None
+    labelled = may_boost or observer is not None
     history = continue_history(
-        before, source, config, settings, new, batch, may_boost=may_boost, generated=generated
+        before, source, config, settings, new, batch, labelled=labelled, generated=generated
     )
     tokens, labels, last = history.tokens, history.labels, history.tokens.last_real()
     contrast = generation is not None and ends_prompt and history.active and not decoder.training
     contrast = contrast and settings.gamma != 1
-    boost_in_place = labels is not None and ends_prompt and not contrast
+    boosts = may_boost and history.active
+    boost_in_place = boosts and ends_prompt and not contrast
 
     if generation is None:
         _refuse_packing(position_ids, history, past, source)
@@ -61,9 +65,11 @@ def plan_prefill(
         return to_device(tokens.plans(queries, boosted, labels, window, prefix), device)
 
     queries = torch.arange(first, new.stop, device="cpu").expand(batch, -1)
-    gains = (None,) * depth if labels is None else layer_gains(settings, depth, device)
+    gains = layer_gains(settings, depth, device) if boosts else (None,) * depth
     step = Step(plans(queries, boost_in_place), gains, window, settings.backend)
     step.length, step.redone = new.stop, past - first
+    if observer is not None and observer.begin(step, history, plans, generation is not None):
+        step.observer = observer
     if layers is None:
         return step, rows
 

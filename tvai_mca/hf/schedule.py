@@ -96,7 +96,7 @@ class Generation:
                 plans = _at(full, i), windowed and _at(windowed, i)
                 step = Step(plans, prefill.gains, prefill.window, prefill.backend)
                 step.cache, step.layers = prefill.cache, self._layers
-                step.slots, step.gamma = slots[i], self.gamma
+                step.slots, step.gamma, step.observer = slots[i], self.gamma, prefill.observer
                 yield step, positions[i]
             start = stop
 

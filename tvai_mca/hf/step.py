@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tvai_mca import ops
 from tvai_mca.hf.cache import Layer
+from tvai_mca.hf.observer import Observer
 from tvai_mca.hf.settings import NAME, Settings
 from tvai_mca.plan import Call, Plan
 
@@ -35,6 +36,7 @@ class Step:
     twin_plans: Plans | None = None
     last_rows: Tensor | None = None  # (B, 1 or 2): the rows whose logits `generate` wants
     return_dict = True
+    observer: Observer | None = None
 
     def __init__(
         self,
@@ -106,7 +108,7 @@ def attention(
     step, index = tvai.on(q.device), module.layer_idx
     backend = ops.choose_backend(step.backend, q.device)
     scale = q.shape[3] ** -0.5 if scaling is None else scaling
-    plan, gains = _pick(step.plans, sliding_window), step.gains[index]
+    plan, gains = pick_plan(step.plans, sliding_window), step.gains[index]
     layer = None if step.layers is None else step.layers[index]
     all_k, all_v = (k, v) if layer is None or step.slots is None else layer.write(k, v, step.slots)
 
@@ -115,7 +117,8 @@ def attention(
         if step.gamma is not None and layer is not None:
             tail_k, tail_v = all_k[:, :, layer.capacity :], all_v[:, :, layer.capacity :]
         call = Call(q, all_k, all_v, plan, scale, gains, None, None, tail_k, tail_v, softcap)
-        return ops.attend(call, backend).transpose(1, 2), None
+        attend = ops.attend if step.observer is None else step.observer.decode
+        return attend(call, backend).transpose(1, 2), None
 
     n_rows = plan.rows.shape[2]
     if n_rows == step.length:  # nothing was cached
@@ -124,6 +127,8 @@ def attention(
         all_k, all_v = all_k[:, :, : step.length], all_v[:, :, : step.length]
     call = Call(q, all_k, all_v, plan, scale, gains, softcap=softcap)
     if step.twins is None or step.twin_plans is None:
+        if step.observer is not None:
+            step.observer.prefill(call, sliding_window, backend)
         return ops.attend(call, backend).transpose(1, 2), None
     index = step.twins[:, None, :, None].expand_as(k[:, :, n_rows:])
     plain = call._replace(q=q[:, :, :n_rows], gains=None)
@@ -131,11 +136,13 @@ def attention(
         q=q[:, :, n_rows:],
         k=all_k.scatter(2, index, k[:, :, n_rows:]),
         v=all_v.scatter(2, index, v[:, :, n_rows:]),
-        plan=_pick(step.twin_plans, sliding_window),
+        plan=pick_plan(step.twin_plans, sliding_window),
     )
+    if step.observer is not None:
+        step.observer.prefill(boosted._replace(q=q), sliding_window, backend)
     outs = [ops.attend(branch, backend).transpose(1, 2) for branch in (plain, boosted)]
     return torch.cat(outs, dim=1), None
 
 
-def _pick(plans: Plans, window: int | None) -> Plan:
+def pick_plan(plans: Plans, window: int | None) -> Plan:
     return plans[0] if window is None or plans[1] is None else plans[1]

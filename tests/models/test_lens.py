@@ -1,0 +1,79 @@
+"""The lens against sums of the two-pass method's n×n weights."""
+
+import pytest
+import torch
+
+from benchmarks.two_pass import TwoPass
+from tests.support.devices import each_backend
+from tests.support.models import (
+    BOOST,
+    DEPTH,
+    IMAGE,
+    OFF,
+    TVAI,
+    assert_same,
+    generate,
+    make_batch,
+    oracle,
+    ours,
+    with_mca,
+)
+from tvai_mca import lens
+
+
+@each_backend
+@pytest.mark.parametrize(
+    ("family", "method", "prompt"),
+    [
+        ("llava", OFF, "3I4"),
+        ("llava", BOOST, "9" * 8 + "I4"),
+        ("llava", with_mca(TVAI), "9" * 8 + "I4"),
+        ("paligemma", TVAI, "3I4"),
+    ],
+    ids=["off", "boost", "mca", "prefix"],
+)
+def test_ratios(backend, family, method, prompt):
+    model, batch = ours(family, method, backend), make_batch(family, prompt, "2I1")
+    with lens.record(model) as ratios:
+        output = generate(model, batch, 3)
+    assert_same(output, generate(ours(family, method), batch, 3))
+
+    two, length = TwoPass(oracle(family), batch, method), batch["input_ids"].shape[1]
+    two.weights = []
+    for step in range(3):
+        two(output.sequences[:, : length + step])
+    weights = torch.stack([w[:, :, -1, :length] for w in two.weights]).unflatten(0, (3, DEPTH))
+    sink = batch["attention_mask"].cumsum(dim=1) == 1
+    for actual, keys in ((ratios.tar, two.text), (ratios.var, two.image), (ratios.sink, sink)):
+        expected = torch.einsum("tlbhk,bk->btlh", weights, keys.float())
+        torch.testing.assert_close(actual, expected.cpu(), atol=1e-5, rtol=0)
+
+
+@each_backend
+@pytest.mark.parametrize("method", [OFF, with_mca(BOOST)], ids=["raster", "mca"])
+def test_flow(backend, method):
+    batch = make_batch("llava", "3I9I9", "2I4")
+    actual = lens.flow(ours("llava", method, backend), **batch)
+    two = TwoPass(oracle("llava"), batch, method)
+    two.weights = []
+    with torch.no_grad():
+        two.forward(method)
+    for row, image in enumerate(batch["input_ids"] == IMAGE):
+        asks = two.text[row] & (image.cumsum(dim=0) > 0)
+        expected = torch.stack(two.weights)[:, row][:, :, asks][..., image].mean(dim=(1, 2))
+        torch.testing.assert_close(actual[row], expected.cpu(), atol=1e-5, rtol=0)
+
+
+def test_only_the_named_model_inside_the_block_is_recorded():
+    model, batch = ours("llava"), make_batch("llava", "3I4")
+    with lens.record(model) as ratios:
+        generate(ours("llava"), batch, 7)
+        with pytest.raises(ValueError, match="nothing is recorded"):
+            _ = ratios.tar
+        with pytest.raises(ValueError, match="no beam search"):
+            generate(model, batch, num_beams=2)
+        generate(model, batch, 2, cache_implementation="static")
+        with pytest.raises(ValueError, match="one call of generate"):
+            generate(model, batch)
+    generate(model, batch, 4)
+    assert ratios.var.shape == (1, 2, DEPTH, 2)
