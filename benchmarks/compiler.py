@@ -26,7 +26,7 @@ from triton.backends.nvidia.compiler import get_ptxas
 
 import tvai_mca
 from tvai_mca import ops
-from tvai_mca.kernels import configs, launch
+from tvai_mca.kernels import backend, configs
 from tvai_mca.plan import Call
 
 # Bytes of shared memory that one program may use.
@@ -83,7 +83,7 @@ def compile_only(target: str) -> Iterator[list[Any]]:
         mock.patch.object(triton.runtime.driver, "_active", driver),
         mock.patch.object(triton.JITFunction, "run", warm_up),
         mock.patch.object(configs, "gpu", lambda device: configs.Gpu(kind, 132)),
-        mock.patch.object(launch, "INTERPRETED", True),
+        mock.patch.object(backend, "INTERPRETED", True),
     ):
         yield kernels
 

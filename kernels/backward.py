@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tvai_mca.kernels.configs import specify
+from tvai_mca.kernels.launch import launch
 from tvai_mca.kernels.memory import load_tile, store_tile, strided
 from tvai_mca.kernels.rope import Rotary
 from tvai_mca.kernels.schedule import locate, row_span, walk, walk_keys
@@ -170,13 +171,13 @@ def backward(call: Call, out: Tensor, lse: Tensor, d_out: Tensor) -> tuple[Tenso
     score, tables = score_arguments(call), table_arguments(call.plan, call.gains)
 
     spec, tiles = specify("dq", q, k, v, out, d_out, dq)
-    dq_kernel[(batch * heads * tiles.count_m(n_queries),)](
-        *inputs, strided(out), *upstream, strided(dq), *score, *tables, spec,
-        num_warps=tiles.warps, num_stages=tiles.stages,
+    launch(
+        dq_kernel, (batch * heads * tiles.count_m(n_queries),), spec, tiles,
+        *inputs, strided(out), *upstream, strided(dq), *score, *tables,
     )  # fmt: skip
     spec, tiles = specify("dkdv", q, k, v, d_out, dk, dv)
-    dkdv_kernel[(batch * kv_heads * tiles.count_n(n_keys),)](
-        *inputs, *upstream, strided(dk), strided(dv), *score, n_keys, *tables, spec,
-        num_warps=tiles.warps, num_stages=tiles.stages,
+    launch(
+        dkdv_kernel, (batch * kv_heads * tiles.count_n(n_keys),), spec, tiles,
+        *inputs, *upstream, strided(dk), strided(dv), *score, n_keys, *tables,
     )  # fmt: skip
     return dq, dk, dv

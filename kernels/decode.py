@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tvai_mca.kernels.configs import MAX_SPLITS, count_splits, specify
+from tvai_mca.kernels.launch import launch
 from tvai_mca.kernels.memory import store_tile, strided
 from tvai_mca.kernels.rope import Rotary, load_rotated, table
 from tvai_mca.kernels.schedule import key_span, stages
@@ -104,7 +105,7 @@ def _attend_run(state, context, span, first, count, SUM: tl.constexpr, SPEC: tl.
 
 
 @triton.jit(do_not_specialize=["n_queries", "n_splits"])
-def merge_kernel(partials, out, sums, n_queries, n_splits, SPEC: tl.constexpr):
+def merge_kernel(out, sums, partials, n_queries, n_splits, SPEC: tl.constexpr):
     row = tl.program_id(0)
     splits = tl.arange(0, _MAX_SPLITS)
     valid = splits < n_splits
@@ -142,12 +143,12 @@ def decode(call: Call, sums: Tensor | None) -> Tensor:
         size = n_rows * n_splits * (spec.block_d.value + _EXTRA.value)
         partials = q.new_empty(size, dtype=torch.float32)
     target = strided(out)
-    decode_kernel[(batch * kv_heads, n_splits, row_tiles)](
+    launch(
+        decode_kernel, (batch * kv_heads, n_splits, row_tiles), spec, tiles,
         strided(q), strided(k), strided(v), strided(call.tail_k), strided(call.tail_v),
         target, sums, partials, table(cos), table(sin), *score_arguments(call), n_keys, n_splits,
-        *table_arguments(call.plan, call.gains), spec,
-        num_warps=tiles.warps, num_stages=tiles.stages,
+        *table_arguments(call.plan, call.gains),
     )  # fmt: skip
     if n_splits > 1:
-        merge_kernel[(n_rows,)](partials, target, sums, n_queries, n_splits, spec)
+        launch(merge_kernel, (n_rows,), spec, tiles, target, sums, partials, n_queries, n_splits)
     return out

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tvai_mca.kernels.configs import specify
+from tvai_mca.kernels.launch import launch
 from tvai_mca.kernels.memory import describable, describe, store_tile, strided
 from tvai_mca.kernels.rope import Rotary, load_rotated, rotate, table
 from tvai_mca.kernels.schedule import locate, walk_keys
@@ -55,10 +56,10 @@ def prefill(call: Call, lse: Tensor | None) -> Tensor:
     keys = (
         describe(x, tiles.block_n, spec.block_d.value) if tiles.tma else strided(x) for x in (k, v)
     )
-    forward_kernel[(batch * heads * tiles.count_m(n_queries),)](
+    launch(
+        forward_kernel, (batch * heads * tiles.count_m(n_queries),), spec, tiles,
         strided(q), *keys, strided(out), lse,
         table(cos), table(sin), *score_arguments(call), k.shape[2],
-        *table_arguments(call.plan, call.gains), spec,
-        num_warps=tiles.warps, num_stages=tiles.stages,
+        *table_arguments(call.plan, call.gains),
     )  # fmt: skip
     return out

@@ -1,51 +1,42 @@
-"""The Triton backend: picks the kernel for a call, and launches it on the tensors' device."""
+"""Launching a kernel again without Triton's dispatch, which costs more than a decode kernel runs.
 
-import contextlib
+Calls with the same key below are calls for which Triton would pick the same compiled kernel. That
+holds because every loose integer argument is in the kernel's `do_not_specialize`.
+"""
 
-import torch
-import triton
+from typing import Any
+
 from torch import Tensor
 
-from tvai_mca.kernels import backward as gradients
-from tvai_mca.kernels import rope
-from tvai_mca.kernels.decode import decode
-from tvai_mca.kernels.forward import prefill
-from tvai_mca.plan import DECODE_QUERIES, Call
+from tvai_mca.kernels.configs import Spec, Tiles
+from tvai_mca.kernels.memory import Strided
+from tvai_mca.plan import Plan
 
-INTERPRETED: bool = triton.knobs.runtime.interpret
-if INTERPRETED:
-    from tvai_mca.kernels.interpreter import repair
-
-    repair()
-
-_STAY = contextlib.nullcontext()
+# Strides change with the length, so keys keep coming while the kernels stay the same.
+_MOST_KEYS = 4096
+_compiled: dict[tuple[Any, ...], tuple[Any, Spec]] = {}
 
 
-def forward(call: Call, lse: Tensor | None, sums: Tensor | None = None) -> Tensor:
-    with _on_device_of(call.q):
-        if lse is None and call.q.shape[2] <= DECODE_QUERIES:
-            return decode(call, sums)
-        return prefill(call, lse)
-
-
-def backward(call: Call, out: Tensor, lse: Tensor, d_out: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    with _on_device_of(call.q):
-        return gradients.backward(call, out, lse, d_out)
-
-
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    with _on_device_of(x):
-        return rope.rotate(x, cos, sin)
-
-
-def _on_device_of(x: Tensor) -> contextlib.AbstractContextManager[object]:
-    """Triton launches on the current device, wherever its arguments are."""
-    if x.is_cuda:
-        current = x.get_device() == torch.cuda.current_device()
-        return _STAY if current else torch.cuda.device(x.device)
-    if not INTERPRETED:
-        raise ValueError(
-            f'backend="triton" needs tensors on a GPU, but they are on {x.device}. Use '
-            'backend="torch", or start Python with TRITON_INTERPRET=1 to emulate the kernels.'
-        )
-    return _STAY
+def launch(kernel: Any, grid: tuple[int, ...], spec: Spec, tiles: Tiles, *args: Any) -> None:
+    """Run `kernel[grid](*args, spec)` on the current device, which is that of `args[0]`."""
+    key: list[Any] = [kernel.fn, id(spec), args[0].data.get_device()]
+    for x in args:
+        kind = type(x)
+        if kind is Strided:
+            data, batch, head, token, dim = x
+            key += data.dtype, data.data_ptr() & 15, batch, head, token.value, dim
+        elif kind is Plan:
+            key += [None if table is None else table.data_ptr() & 15 for table in x]
+        elif isinstance(x, Tensor):
+            key += x.dtype, x.data_ptr() & 15
+        else:
+            key.append(kind)
+    frozen = tuple(key)
+    if (known := _compiled.get(frozen)) is not None:
+        known[0][(*grid, 1, 1)](*args, spec)
+        return
+    compiled = kernel[grid](*args, spec, num_warps=tiles.warps, num_stages=tiles.stages)
+    if compiled is not None:  # the interpreter compiles nothing
+        if len(_compiled) >= _MOST_KEYS:
+            _compiled.clear()
+        _compiled[frozen] = compiled, spec  # keeps the id taken

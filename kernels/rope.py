@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tvai_mca.kernels.configs import specify
+from tvai_mca.kernels.launch import launch
 from tvai_mca.kernels.memory import Strided, constant, load_tile, pointers, store_tile, strided
 from tvai_mca.kernels.schedule import locate
 
@@ -61,7 +62,8 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     batch, heads, n_tokens, _ = x.shape
     out = torch.empty_like(x)
     spec, tiles = specify("rotate", x, x, out, cos=cos, sin=sin)
-    rotate_kernel[(batch * heads * tiles.count_m(n_tokens),)](
-        strided(x), strided(out), table(cos), table(sin), n_tokens, spec, num_warps=tiles.warps
-    )
+    launch(
+        rotate_kernel, (batch * heads * tiles.count_m(n_tokens),), spec, tiles,
+        strided(x), strided(out), table(cos), table(sin), n_tokens,
+    )  # fmt: skip
     return out

@@ -1,5 +1,6 @@
 """Fused attention with the TVAI boost and the MCA mask."""
 
+from tvai_mca import eval, lens
 from tvai_mca.hf import Family, Grid, configure, register_family
 from tvai_mca.interface import attention
 from tvai_mca.layout import Layout
@@ -11,6 +12,8 @@ __all__ = [
     "Layout",
     "attention",
     "configure",
+    "eval",
     "grid_positions",
+    "lens",
     "register_family",
 ]

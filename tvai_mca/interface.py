@@ -1,11 +1,11 @@
 """The public operator: validation and dispatch."""
 
 import math
-import weakref
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from tvai_mca import ops
 from tvai_mca.checks import check_device, check_tensor, check_values
@@ -13,8 +13,8 @@ from tvai_mca.layout import Layout
 from tvai_mca.plan import Call
 from tvai_mca.reference import reference_attention
 
-# Looking at a GPU tensor's values stalls the host, so each gains tensor is looked at once.
-_finite_gains: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+# Looking at a tensor's values stalls the host, so gains are looked at once for each `_version`.
+_finite_gains = WeakTensorKeyDictionary()
 
 
 def attention(
@@ -105,12 +105,17 @@ def _checked_gains(gains: Tensor | Sequence[float], layout: Layout, q: Tensor) -
             f"got {tuple(gains.shape)}"
         )
     _check_constant("gains", gains, q)
-    remember = not gains.is_cpu and not torch.compiler.is_compiling()
-    if not remember or id(gains) not in _finite_gains:
+    eager = not torch.compiler.is_compiling()
+    if not eager or _finite_gains.get(gains) != _version(gains):
         check_values(gains.isfinite(), "gains must be finite")
-        if remember:
-            _finite_gains[id(gains)] = gains
+        if eager:
+            _finite_gains[gains] = _version(gains)
     return gains
+
+
+def _version(x: Tensor) -> int:
+    """The number of in-place changes, where PyTorch counts them."""
+    return 0 if x.is_inference() else x._version
 
 
 def _checked_rotary(rotary: tuple[Tensor, Tensor], k: Tensor) -> tuple[Tensor, Tensor]:

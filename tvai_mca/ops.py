@@ -13,7 +13,7 @@ from tvai_mca.plan import SUMMED_LABELS, Call, Plan
 from tvai_mca.unfused import unfused_attention
 
 BACKENDS = ("triton", "torch", "reference")
-_MODULES = {"triton": "tvai_mca.kernels.launch", "torch": "tvai_mca.chunked"}
+_MODULES = {"triton": "tvai_mca.kernels.backend", "torch": "tvai_mca.chunked"}
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
 _MAX_KERNEL_DIM = 256
 

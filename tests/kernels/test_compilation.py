@@ -79,3 +79,32 @@ with compile_only("sm80") as kernels:
 print(*sorted(kernel.name for kernel in set(kernels)))
 """
     assert run("-c", program).split() == ["decode_kernel", "forward_kernel", "merge_kernel"]
+
+
+def test_a_repeated_launch_gets_the_kernel_that_triton_would_pick():
+    program = """
+import functools, torch, triton
+from benchmarks.compiler import compile_only
+from tvai_mca.kernels.rope import rotate
+
+class Launched:
+    def __init__(self, kernel, dispatch):
+        self.kernel, self.dispatch = kernel, dispatch
+
+    def __getitem__(self, grid):
+        return lambda *args: repeats.append(self.dispatch(*args) or kernels[-1] is self.kernel)
+
+def run(function, *args, **options):
+    dispatch = functools.partial(stock, function, **options)
+    return dispatch(*args) or Launched(kernels[-1], dispatch)
+
+wide, angles = torch.zeros(2, 2, 40, 64), torch.zeros(1, 40, 32)
+views = [wide[..., :32], wide[..., 1:33], wide[..., ::2], wide[:, :1, :, :32], wide.half()[..., :32]]
+repeats = []
+with compile_only("sm80") as kernels:
+    stock, triton.JITFunction.run = triton.JITFunction.run, run
+    for x in views * 2:
+        rotate(x, angles, angles)
+print(len(set(kernels)), *repeats)
+"""
+    assert run("-c", program).split() == ["5", *["True"] * 5]

@@ -1,16 +1,18 @@
 """One forward pass of the decoder: what its layers need, and the attention function they call."""
 
 import copy
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from tvai_mca import ops
-from tvai_mca.hf.cache import Layer
 from tvai_mca.hf.observer import Observer
 from tvai_mca.hf.settings import NAME, Settings
 from tvai_mca.plan import Call, Plan
+
+if TYPE_CHECKING:  # it imports transformers, which `import tvai_mca` does not
+    from tvai_mca.hf.cache import Layer
 
 # For layers without a sliding window, and for those with one (None: the same).
 Plans = tuple[Plan, Plan | None]
@@ -27,7 +29,7 @@ class Step:
     """
 
     cache: Any = None
-    layers: list[Layer] | None = None
+    layers: "list[Layer] | None" = None
     slots: Tensor | None = None  # where the cache keeps each row
     length: int | None = None  # of the sequence, new tokens included
     redone = 0

@@ -5,8 +5,6 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from jinja2 import TemplateError
-
 _QUESTION, _ANSWER = "\ue000", "\ue001"  # private-use characters, which no template holds
 
 
@@ -52,6 +50,8 @@ def _load(name: str, revision: str | None) -> UserMarker | None:
 
 def marker_of(processor: Any) -> UserMarker | None:
     """What the template writes between a finished exchange and the next question."""
+    from jinja2 import TemplateError
+
     if not getattr(processor, "chat_template", None):
         return None
     tokenizer = getattr(processor, "tokenizer", processor)

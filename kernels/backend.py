@@ -1,0 +1,51 @@
+"""The Triton backend: picks the kernel for a call, and launches it on the tensors' device."""
+
+import contextlib
+
+import torch
+import triton
+from torch import Tensor
+
+from tvai_mca.kernels import backward as gradients
+from tvai_mca.kernels import rope
+from tvai_mca.kernels.decode import decode
+from tvai_mca.kernels.forward import prefill
+from tvai_mca.plan import DECODE_QUERIES, Call
+
+INTERPRETED: bool = triton.knobs.runtime.interpret
+if INTERPRETED:
+    from tvai_mca.kernels.interpreter import repair
+
+    repair()
+
+_STAY = contextlib.nullcontext()
+
+
+def forward(call: Call, lse: Tensor | None, sums: Tensor | None = None) -> Tensor:
+    with _on_device_of(call.q):
+        if lse is None and call.q.shape[2] <= DECODE_QUERIES:
+            return decode(call, sums)
+        return prefill(call, lse)
+
+
+def backward(call: Call, out: Tensor, lse: Tensor, d_out: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    with _on_device_of(call.q):
+        return gradients.backward(call, out, lse, d_out)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    with _on_device_of(x):
+        return rope.rotate(x, cos, sin)
+
+
+def _on_device_of(x: Tensor) -> contextlib.AbstractContextManager[object]:
+    """Triton launches on the current device, wherever its arguments are."""
+    if x.is_cuda:
+        current = x.get_device() == torch.cuda.current_device()
+        return _STAY if current else torch.cuda.device(x.device)
+    if not INTERPRETED:
+        raise ValueError(
+            f'backend="triton" needs tensors on a GPU, but they are on {x.device}. Use '
+            'backend="torch", or start Python with TRITON_INTERPRET=1 to emulate the kernels.'
+        )
+    return _STAY

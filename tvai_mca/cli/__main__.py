@@ -1,0 +1,5 @@
+import sys
+
+from tvai_mca.cli import main
+
+sys.exit(main())

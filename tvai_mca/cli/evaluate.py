@@ -1,0 +1,55 @@
+"""`tvai-mca eval`: the stock model beside TVAI, on CHAIR or POPE."""
+
+from argparse import Namespace
+
+from accelerate import PartialState
+
+from tvai_mca.cli.jobs import Captioning, load_for, make_job
+from tvai_mca.cli.model import summary
+from tvai_mca.cli.tables import print_scores
+from tvai_mca.eval import questions
+from tvai_mca.eval.coco import Coco
+from tvai_mca.eval.question_files import build_questions, read_questions
+from tvai_mca.eval.results import Results
+from tvai_mca.eval.runner import Item
+from tvai_mca.eval.search import stock
+from tvai_mca.eval.tally import Tally
+from tvai_mca.hf.settings import Settings
+
+Outcome = tuple[str, Settings, dict[str, Tally]]
+
+
+def run(options: Namespace) -> None:
+    size, settings, tallies = (_chair if options.task == "chair" else _pope)(options)
+    if PartialState().is_main_process:
+        print(f"{options.model} on {size}\n{summary(settings)}\n")
+        print_scores(tallies)
+
+
+def _chair(options: Namespace) -> Outcome:
+    coco = Coco(options.coco, options.split)
+    task = Captioning(options, coco, coco.sample(options.images, options.seed))
+    assistant, settings = load_for(options, options.output)
+    arms = {"stock": stock(settings), "tvai": settings}
+    return f"{len(task.images)} images", settings, task.tallies(assistant, arms, options.output)
+
+
+def _pope(options: Namespace) -> Outcome:
+    coco = Coco(options.coco, options.split)
+    if options.questions is None:
+        asked = build_questions(coco, options.negatives, options.images, options.seed)
+    else:
+        asked = read_questions(options.questions)
+        kept = set(list(dict.fromkeys(q.image for q in asked))[: options.images])
+        asked = [q for q in asked if q.image in kept]
+    rows = [
+        {"question_id": q.id, "image": q.image, "text": q.text, "label": q.label} for q in asked
+    ]
+    items = [Item(row, coco.path(q.image), q.text) for q, row in zip(asked, rows, strict=True)]
+    assistant, settings = load_for(options, options.output)
+    results = Results(options.output, "question_id")
+    job = make_job(options, assistant, results, "answer", task="pope", questions=asked)
+    answers = job.answers(items, {"stock": stock(settings), "tvai": settings})
+    labels, images = [q.label for q in asked], [q.image for q in asked]
+    tallies = {arm: questions.tally(a, labels, images, options.rule) for arm, a in answers.items()}
+    return f"{len(asked)} questions about {len(set(images))} images", settings, tallies

@@ -1,0 +1,132 @@
+"""The commands' options. Each command's code is in the module that it names."""
+
+import argparse
+from pathlib import Path
+
+from tvai_mca.eval.captions import PROMPT
+from tvai_mca.eval.question_files import NEGATIVES
+from tvai_mca.eval.questions import RULES
+from tvai_mca.hf.presets import PRESETS
+from tvai_mca.ops import BACKENDS
+from tvai_mca.positions import SCHEMES
+
+Parser = argparse.ArgumentParser
+
+
+def make_parser() -> Parser:
+    parser = Parser(prog="tvai-mca", description="Try and measure TVAI and MCA on a model.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(group: argparse._SubParsersAction, name: str, module: str, about: str) -> Parser:
+        command = group.add_parser(name, help=about, description=about)
+        command.set_defaults(module=module, task=name)
+        return command
+
+    describe = add(commands, "describe", "describe", "caption a picture with and without TVAI")
+    _one_picture(describe)
+    lens = add(commands, "lens", "lens", "draw where the attention goes")
+    _one_picture(lens)
+    lens.add_argument("--output", type=Path, default=Path("lens.png"), help="default: %(default)s")
+
+    evaluate = add(commands, "eval", "evaluate", "measure a model with and without TVAI")
+    tasks = evaluate.add_subparsers(required=True, metavar="TASK")
+    chair = add(tasks, "chair", "evaluate", "objects that captions make up")
+    _many_pictures(chair, images=500, new_tokens=512)
+    _chair(chair, prompt=True)
+    pope = add(tasks, "pope", "evaluate", "yes-or-no questions about objects")
+    _many_pictures(pope, images=500, new_tokens=16)
+    _pope(pope)
+    source = pope.add_mutually_exclusive_group()
+    source.add_argument("--questions", type=Path, help="a published question file")
+    source.add_argument("--negatives", choices=NEGATIVES, default="adversarial", help="build them")
+
+    score = add(commands, "score", "score", "score captions or answers that you already have")
+    tasks = score.add_subparsers(required=True, metavar="TASK")
+    chair = add(tasks, "chair", "score", "score files of image_id and caption")
+    chair.add_argument("files", type=Path, nargs="+")
+    _coco(chair, required=False)
+    _chair(chair, prompt=False)
+    pope = add(tasks, "pope", "score", "score files of answers")
+    pope.add_argument("files", type=Path, nargs="+")
+    pope.add_argument("--questions", type=Path, required=True)
+    _pope(pope)
+
+    tune = add(commands, "tune", "tune", "search for the settings that hallucinate least")
+    _many_pictures(tune, images=200, new_tokens=256)
+    _chair(tune, prompt=True)
+    tune.add_argument("--candidates", type=_positive, default=24, help="default: %(default)s")
+    return parser
+
+
+def _one_picture(parser: Parser) -> None:
+    parser.add_argument("image", type=Path, nargs="?", help="default: a sample photo")
+    parser.add_argument("--prompt", default=PROMPT)
+    _model(parser, new_tokens=96)
+
+
+def _many_pictures(parser: Parser, images: int, new_tokens: int) -> None:
+    _coco(parser, required=True)
+    parser.add_argument("--output", type=Path, required=True, help="a folder; run again to resume")
+    parser.add_argument("--images", type=_positive, default=images, help="default: %(default)s")
+    parser.add_argument("--seed", type=int, default=0, help="picks the images")
+    parser.add_argument("--batch-size", type=_positive, default=8, help="default: %(default)s")
+    _model(parser, new_tokens)
+
+
+def _coco(parser: Parser, required: bool) -> None:
+    parser.add_argument("--coco", type=Path, required=required, help="a COCO-format folder")
+    parser.add_argument("--split", help="such as val2014, if the folder has several")
+
+
+def _chair(parser: Parser, prompt: bool) -> None:
+    if prompt:
+        parser.add_argument("--prompt", default=PROMPT)
+    parser.add_argument("--synonyms", type=Path, help="default: fetched from CHAIR's repository")
+    parser.add_argument(
+        "--drop-repeats",
+        action="store_true",
+        help="skip sentences that repeat, as TVAI's paper does",
+    )
+
+
+def _pope(parser: Parser) -> None:
+    parser.add_argument("--rule", choices=RULES, default="official", help="how answers are read")
+
+
+def _model(parser: Parser, new_tokens: int) -> None:
+    group = parser.add_argument_group("model")
+    group.add_argument(
+        "--model", default="HuggingFaceTB/SmolVLM-256M-Instruct", help="default: %(default)s"
+    )
+    group.add_argument(
+        "--dtype", choices=("auto", "float32", "bfloat16", "float16"), default="auto"
+    )
+    group.add_argument(
+        "--tiles", action="store_true", help="let Idefics3 and SmolVLM tile pictures"
+    )
+    group.add_argument(
+        "--max-new-tokens", type=_positive, default=new_tokens, help="default: %(default)s"
+    )
+    group = parser.add_argument_group("settings (default: the model's own)")
+    group.add_argument("--preset", help=f"a settings file, or one of {', '.join(PRESETS)}")
+    group.add_argument("--alpha", type=float, help="gain on instruction text")
+    group.add_argument("--beta", type=float, help="gain on image tokens")
+    group.add_argument("--gamma", type=float, help="contrast; 1 turns it off")
+    group.add_argument("--text-layers", type=_layers, metavar="START:STOP", help="half-open")
+    group.add_argument("--image-layers", type=_layers, metavar="START:STOP", help="half-open")
+    group.add_argument("--positions", choices=SCHEMES)
+    group.add_argument("--instruction-start", type=int)
+    group.add_argument("--backend", choices=BACKENDS)
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a positive integer, not {text!r}")
+    return int(text)
+
+
+def _layers(text: str) -> range:
+    start, _, stop = text.partition(":")
+    if not (start.isdecimal() and stop.isdecimal()):
+        raise argparse.ArgumentTypeError(f"must be like 5:21, not {text!r}")
+    return range(int(start), int(stop))

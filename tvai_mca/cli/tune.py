@@ -1,0 +1,36 @@
+"""`tvai-mca tune`: search on half of the images, and report on the other half."""
+
+from argparse import Namespace
+
+from accelerate import PartialState
+
+from tvai_mca.cli.jobs import Captioning, load_for
+from tvai_mca.cli.model import summary
+from tvai_mca.cli.tables import print_scores
+from tvai_mca.eval import search
+from tvai_mca.eval.coco import Coco
+from tvai_mca.eval.results import write_json
+
+
+def run(options: Namespace) -> None:
+    coco, folder = Coco(options.coco, options.split), options.output
+    images = coco.sample(options.images, options.seed)
+    if len(images) < 2:
+        raise ValueError("tune needs at least two images: one to search on, and one to report on")
+    searched, held_out = (Captioning(options, coco, images[first::2]) for first in (0, 1))
+    assistant, start = load_for(options, folder / "search")
+    depth = assistant.model.config.get_text_config().num_hidden_layers
+    drawn = search.candidates(start, depth, options.candidates, options.seed)
+    given = {"stock": search.stock(start), "start": start}
+    arms = given | {f"candidate{n}": settings for n, settings in enumerate(drawn, 1)}
+
+    tallies = searched.tallies(assistant, arms, folder / "search")
+    winner = search.best({arm: tally.scores() for arm, tally in tallies.items()})
+    report = held_out.tallies(assistant, given | {"tuned": arms[winner]}, folder / "held-out")
+    if PartialState().is_main_process:
+        write_json(folder / "settings.json", arms[winner].to_json())
+        print(f"{len(arms)} settings tried on {len(searched.images)} images")
+        print(f"start: {summary(start)}\ntuned: {summary(arms[winner])}")
+        print(f"\nOn {len(held_out.images)} other images:")
+        print_scores(report)
+        print(f"\nTo use the tuned settings: --preset {folder / 'settings.json'}")

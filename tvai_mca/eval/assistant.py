@@ -1,0 +1,110 @@
+"""A model and its processor, asked about pictures under one or several settings."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+import transformers
+from PIL.Image import Image
+
+from tvai_mca.hf.compat import CACHE
+from tvai_mca.hf.families import family_of
+from tvai_mca.hf.settings import NAME, Settings, configure
+
+
+class Assistant:
+    """`tiles` lets a processor that can split a picture into tiles do so."""
+
+    def __init__(self, name: str, dtype: str, device: torch.device, tiles: bool) -> None:
+        self.dtype = fastest_dtype(device) if dtype == "auto" else getattr(torch, dtype)
+        self.model = transformers.AutoModelForImageTextToText.from_pretrained(
+            name, attn_implementation=NAME, dtype=self.dtype
+        ).to(device)
+        self.processor = transformers.AutoProcessor.from_pretrained(name)
+        self.processor.tokenizer.padding_side = "left"
+        if hasattr(self.processor.image_processor, "do_image_splitting"):
+            self.processor.image_processor.do_image_splitting = tiles
+
+    def encode(self, pictures: Sequence[Image], prompts: Sequence[str]) -> dict[str, Any]:
+        processor = self.processor
+        if processor.chat_template is None:
+            inputs = processor(images=pictures, text=prompts, padding=True, return_tensors="pt")
+        else:
+            contents = (
+                [{"type": "image", "image": picture}, {"type": "text", "text": prompt}]
+                for picture, prompt in zip(pictures, prompts, strict=True)
+            )
+            inputs = processor.apply_chat_template(
+                [[{"role": "user", "content": content}] for content in contents],
+                add_generation_prompt=True,
+                tokenize=True,
+                return_dict=True,
+                return_tensors="pt",
+                processor_kwargs={"padding": True},
+            )
+        inputs.pop("labels", None)
+        return dict(inputs.to(self.model.device, self.dtype))
+
+    def generate(self, inputs: Mapping[str, Any], new_tokens: int, **options: Any) -> Any:
+        """Greedy decoding. The output's `sequences` hold the new tokens only."""
+        output = self.model.generate(
+            **inputs,
+            max_new_tokens=new_tokens,
+            do_sample=False,
+            num_beams=1,
+            return_dict_in_generate=True,
+            **options,
+        )
+        output["sequences"] = output.sequences[:, inputs["input_ids"].shape[1] :]
+        return output
+
+    def decode(self, tokens: torch.Tensor) -> list[str]:
+        return [t.strip() for t in self.processor.batch_decode(tokens, skip_special_tokens=True)]
+
+    def answer(
+        self, inputs: Mapping[str, Any], arms: Mapping[str, Settings], new_tokens: int
+    ) -> Iterator[tuple[str, list[str]]]:
+        """Each arm's answers. Arms with the same positions share one image encoding and prefill."""
+        config, shape = self.model.config, inputs["input_ids"].shape
+        per_token = {
+            name: x
+            for name, x in inputs.items()
+            if name.endswith(("_ids", "attention_mask")) and x.shape == shape
+        }
+        # A prefix sees the prompt's last token, and InstructBLIP encodes on every call.
+        can_share = (
+            family_of(config).bidirectional != "prefix" and "qformer_input_ids" not in inputs
+        )
+        caches: dict[str, Any] = {}
+        for arm, settings in arms.items():
+            configure(self.model, **vars(settings))
+            if (cache := caches.get(settings.positions)) is not None:
+                cache.crop(shape[1] - 1 - cache.get_seq_length())
+                output = self.generate(per_token, new_tokens, **{CACHE: cache})
+            else:
+                output = self.generate(inputs, new_tokens)
+                caches[settings.positions] = output[CACHE] if can_share else None
+            yield arm, self.decode(output.sequences)
+
+
+def default_device() -> torch.device:
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
+def fastest_dtype(device: torch.device) -> torch.dtype:
+    """Some CPUs multiply bfloat16 faster than float32 and some far slower, so try both."""
+    if device.type != "cpu":
+        old_gpu = device.type == "cuda" and not torch.cuda.is_bf16_supported(False)
+        return torch.float16 if old_gpu else torch.bfloat16
+
+    def seconds(dtype: torch.dtype) -> float:
+        """An image's rows through a layer, then the two rows of each of 64 decode steps."""
+        weight, times = torch.ones(1024, 1024, dtype=dtype), []
+        for rows in (256, 2) * 3:
+            start = time.perf_counter()
+            torch.nn.functional.linear(weight[:rows], weight)
+            times.append(time.perf_counter() - start)
+        return 2 * min(times[::2]) + 64 * min(times[1::2])
+
+    return min((torch.float32, torch.bfloat16), key=seconds)

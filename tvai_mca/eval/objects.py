@@ -1,0 +1,92 @@
+"""Finding the COCO objects that a text mentions, by the rules of Rohrbach et al.'s CHAIR."""
+
+import functools
+import os
+import re
+import unicodedata
+from pathlib import Path
+
+import torch
+
+SYNONYMS_URL = "https://raw.githubusercontent.com/LisaAnne/Hallucination/master/data/synonyms.txt"
+SYNONYMS_SHA256 = "b685537b36fe21b791c87151b96a991ceb582edff19f3da204dcc7a7905502f2"
+
+_WORD = re.compile(r"\w+(?:-\w+)*")  # as in the usual scorer, "cat-shaped" names no cat
+_ANIMALS = "bird cat dog horse sheep cow elephant bear zebra giraffe animal cub".split()  # noqa: SIM905
+# Pairs in which the first word names no object, and what is left of each.
+_PAIRS: dict[tuple[str, ...], str] = {
+    **{(age, animal): animal for age in ("baby", "adult") for animal in _ANIMALS},
+    **{("passenger", vehicle): vehicle for vehicle in ("jet", "train")},
+    ("train", "track"): "track",
+    ("bow", "tie"): "tie",
+}
+
+
+def words_of(text: str) -> list[str]:
+    return _WORD.findall(unicodedata.normalize("NFC", text).lower())
+
+
+class Vocabulary:
+    """Lines of a class name and its synonyms, separated by commas."""
+
+    def __init__(self, text: str) -> None:
+        import inflect
+
+        self._classes: dict[tuple[str, ...], str | None] = {}
+        for line in filter(words_of, text.splitlines()):
+            names = [tuple(words) for name in line.split(",") if (words := words_of(name))]
+            self._classes |= dict.fromkeys(names, " ".join(names[0]))
+        self.names = set(self._classes.values())
+        self._classes |= {pair: self._classes.get((rest,)) for pair, rest in _PAIRS.items()}
+        self._longest = max(map(len, self._classes))
+        # Forming the plurals of known words is safer than guessing singulars: "bus", "skis".
+        known, plural = (
+            {word for name in self._classes for word in name},
+            inflect.engine().plural_noun,
+        )
+        self._singular = {
+            form: word for word in sorted(known) for form in (word + "s", plural(word))
+        }
+        self._singular |= {word: word for word in known}
+
+    def mentions(self, text: str) -> list[str]:
+        """The class of each mention, in order and with repeats."""
+        words = [self._singular.get(word, word) for word in words_of(text)]
+        if "toilet" in words:
+            words = [word for word in words if word != "seat"]
+        found, start = [], 0
+        while start < len(words):
+            runs = (tuple(words[start : start + n]) for n in range(self._longest, 0, -1))
+            name = next((run for run in runs if run in self._classes), ("",))
+            if (coco_class := self._classes.get(name)) is not None:
+                found.append(coco_class)
+            start += len(name)
+        return found
+
+
+def load_vocabulary(path: str | os.PathLike[str] | None) -> Vocabulary:
+    """From a synonym file; by default that of CHAIR's authors, which is fetched once."""
+    path = _fetch() if path is None else Path(path)
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8 text") from None
+    if "," not in text:
+        raise ValueError(f"{path} must have lines of a class name and its synonyms, with commas")
+    return _parse(text)
+
+
+_parse = functools.lru_cache(maxsize=4)(Vocabulary)
+
+
+def _fetch() -> Path:
+    path = Path(torch.hub.get_dir(), "tvai_mca", f"synonyms-{SYNONYMS_SHA256[:16]}.txt")
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            torch.hub.download_url_to_file(SYNONYMS_URL, str(path), SYNONYMS_SHA256, progress=False)
+        except (OSError, RuntimeError) as error:
+            raise OSError(
+                f"could not fetch {SYNONYMS_URL} ({error}); give a copy with --synonyms"
+            ) from None
+    return path

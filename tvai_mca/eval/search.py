@@ -1,0 +1,45 @@
+"""Candidate settings, and the rule that picks one."""
+
+import dataclasses
+import itertools
+from collections.abc import Mapping
+
+from tvai_mca.eval.coco import draw
+from tvai_mca.hf.settings import Settings
+
+_ALPHAS = (0.0, 0.1, 0.2, 0.35, 0.5, 0.93)
+_BETAS = (0.0, 0.2, 0.35, 0.5, 0.7)
+_GAMMAS = (1.0, 1.1, 1.2, 1.4)
+# In 32nds of the depth: the paper's text range, its image range, and nearly all layers.
+_RANGES = ((5, 21), (10, 31), (2, 32))
+
+
+def stock(settings: Settings) -> Settings:
+    """The settings under which the model computes what the stock one does."""
+    return dataclasses.replace(settings, alpha=0, beta=0, gamma=1, positions="raster")
+
+
+def candidates(start: Settings, depth: int, count: int, seed: int) -> list[Settings]:
+    """A random sample of the grid, with `start`'s other settings."""
+    ranges = [tuple(range(round(a * depth / 32), round(b * depth / 32))) for a, b in _RANGES]
+    grid = {
+        (alpha, beta, gamma, text if alpha else (), image if beta else ())
+        for alpha, beta, gamma, text, image in itertools.product(
+            _ALPHAS, _BETAS, _GAMMAS, ranges, ranges
+        )
+        if alpha or beta
+    }
+    names = ("alpha", "beta", "gamma", "text_layers", "image_layers")
+    sample = sorted(grid, key=lambda point: draw(seed, *point))[:count]
+    return [dataclasses.replace(start, **dict(zip(names, point, strict=True))) for point in sample]  # type: ignore[arg-type]
+
+
+def best(scores: Mapping[str, Mapping[str, float]]) -> str:
+    """The arm with the least CHAIRs + CHAIRi, among those that recall and repeat no worse than stock."""
+    floor = scores["stock"]
+    allowed = [
+        arm
+        for arm, own in scores.items()
+        if own["recall"] >= floor["recall"] and own["repetition"] <= floor["repetition"]
+    ]
+    return min(allowed, key=lambda arm: scores[arm]["chair_s"] + scores[arm]["chair_i"])
