@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
 from tvai_mca.chunked import dense
 from tvai_mca.chunked.pieces import pieces, rotated_inputs
@@ -19,7 +20,7 @@ class _Columns(NamedTuple):
     plan: Plan
     n_keys: int
     n_tail: int
-    bias: Tensor | None  # (B, 1, 1, Lq, columns)
+    bias: Tensor | None  # (B, 1, Lq, columns)
     labels: Tensor | None  # (B, Lq × columns); 0 in rows that are not boosted
     blind: Tensor | None  # (B, 1, Lq, 1)
 
@@ -37,22 +38,33 @@ def decode(call: Call, sums: Tensor | None) -> Tensor:
     batch, _, n_queries, dim = call.q.shape
     gain = None
     if call.gains is not None and labels is not None:
-        gain = dense.slot_gains(call.gains, labels).view(batch, 1, 1, n_queries, -1)
+        gain = dense.slot_gains(call.gains, labels).view(batch, 1, n_queries, -1)
+    # PyTorch's fused kernel is the faster one in float32 only, and has no boost, cap or tail.
+    fused = call.q.dtype == torch.float32 and gain is None and sums is None and not n_tail
+    fused = fused and call.softcap is None and blind is None
 
     out = torch.empty_like(call.q)
     for piece in pieces(call, range(batch), _PIECE // ((n_keys + n_tail) * dim)):
         q, k, v = rotated_inputs(call, piece)
-        keys, values = [k[:, :, :n_keys]], [v[:, :, :n_keys]]
+        keys, values = [k.narrow(2, 0, n_keys)], [v.narrow(2, 0, n_keys)]
+        own_bias, own_gain = (None if t is None else piece.of_entries(t) for t in (bias, gain))
+        if fused:
+            result = scaled_dot_product_attention(
+                q, keys[0], values[0], own_bias, scale=call.scale, enable_gqa=True
+            )
+            piece.of_queries(out).copy_(result)
+            continue
         if call.tail_k is not None and call.tail_v is not None:
-            keys.append(call.tail_k[piece.batch, piece.kv_heads, :n_tail])
-            values.append(call.tail_v[piece.batch, piece.kv_heads, :n_tail])
-        own_bias, own_gain = (None if t is None else t[piece.batch] for t in (bias, gain))
-        out[piece.batch, piece.heads], weights = dense.forward(
+            keys.append(piece.of_keys(call.tail_k).narrow(2, 0, n_tail))
+            values.append(piece.of_keys(call.tail_v).narrow(2, 0, n_tail))
+        result, weights = dense.forward(
             q, keys, values, own_bias, own_gain, call.scale, call.softcap
         )
+        piece.of_queries(out).copy_(result)
         if sums is not None and labels is not None:
-            index = labels[piece.batch].view(len(q), 1, n_queries, -1).expand_as(weights)
-            piece.of_queries(sums).zero_().scatter_add_(3, index, weights.float())
+            weights = weights.view(*q.shape[:3], -1).float()
+            index = piece.of_entries(labels).view(len(q), 1, n_queries, -1).expand_as(weights)
+            piece.of_queries(sums).zero_().scatter_add_(3, index, weights)
     return out if blind is None else out.masked_fill_(blind, 0)
 
 
@@ -69,7 +81,7 @@ def _by_key(plan: Plan) -> _Columns:
     sees_keys = (start <= slots[:, None]) & (slots[:, None] < fork)
     sees_tail = (fork.maximum(start) <= tail[:, None]) & (tail[:, None] < stop)
     sees = torch.cat([sees_keys, sees_tail], dim=2)
-    bias = None if sees.all() else torch.where(sees, 0.0, -torch.inf)[:, None, None]
+    bias = None if sees.all() else torch.where(sees, 0.0, -torch.inf)[:, None]
     labels = None
     if plan.labels is not None:
         slots = torch.cat([slots, tail.clamp(max=plan.labels.shape[1] - 1)], dim=1)

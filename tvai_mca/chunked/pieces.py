@@ -16,16 +16,26 @@ class Piece(NamedTuple):
     heads: slice
     kv_heads: slice
 
+    def of_entries(self, x: Tensor) -> Tensor:
+        return x if self is _WHOLE else x[self.batch]
+
     def of_queries(self, x: Tensor) -> Tensor:
-        return x[self.batch, self.heads]
+        return x if self is _WHOLE else x[self.batch, self.heads]
 
     def of_keys(self, x: Tensor) -> Tensor:
-        return x[self.batch, self.kv_heads]
+        return x if self is _WHOLE else x[self.batch, self.kv_heads]
+
+
+# In a small decode step, slicing costs as much as the arithmetic.
+_WHOLE = Piece(slice(None), slice(None), slice(None))
 
 
 def pieces(call: Call, entries: range, limit: int) -> Iterator[Piece]:
     """Cover these batch entries with pieces of at most `limit` key heads in all, or of one."""
-    kv_heads = call.k.shape[1]
+    n_all, kv_heads, _, _ = call.k.shape
+    if len(entries) == n_all and n_all * kv_heads <= limit:
+        yield _WHOLE
+        return
     group = call.q.shape[1] // kv_heads
     n_entries, n_heads = max(1, limit // kv_heads), max(1, min(limit, kv_heads))
     for entry in entries[::n_entries]:

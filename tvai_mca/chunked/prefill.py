@@ -99,7 +99,7 @@ def _gain(call: Call, piece: Piece, block: Block) -> Tensor | None:
     if block.kind != "boosted" or call.gains is None or call.plan.labels is None:
         return None
     gains = call.gains if call.gains.ndim == 1 else call.gains[piece.batch]
-    return dense.slot_gains(gains, call.plan.labels[piece.batch, block.slots])[:, None, None, None]
+    return dense.slot_gains(gains, call.plan.labels[piece.batch, block.slots])[:, None, None]
 
 
 def _sort(x: Tensor, order: Tensor | None) -> Tensor:
