@@ -25,6 +25,7 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
 
 import tvai_mca
+from benchmarks.plain_kernel import launch_plain
 from tvai_mca import ops
 from tvai_mca.kernels import backend, configs
 from tvai_mca.plan import Call
@@ -64,14 +65,15 @@ class Report:
     loops: tuple[Loop, ...] = ()
 
 
+def kind_of(target: str) -> str:
+    return "amd" if target.startswith("gfx") else configs.gpu_kind(divmod(int(target[2:]), 10))
+
+
 @contextlib.contextmanager
 def compile_only(target: str) -> Iterator[list[Any]]:
     """Turn launches on CPU tensors into compilations for `target`, and collect the kernels."""
-    if target.startswith("gfx"):
-        gpu, kind = GPUTarget("hip", target, 64), "amd"
-    else:
-        arch = int(target.removeprefix("sm"))
-        gpu, kind = GPUTarget("cuda", arch, 32), configs.gpu_kind(divmod(arch, 10))
+    kind = kind_of(target)
+    gpu = GPUTarget("hip", target, 64) if kind == "amd" else GPUTarget("cuda", int(target[2:]), 32)
     driver = mock.Mock(get_current_target=lambda: gpu, get_current_device=lambda: target)
     kernels: list[Any] = []
     run = triton.JITFunction.run
@@ -82,7 +84,7 @@ def compile_only(target: str) -> Iterator[list[Any]]:
     with (
         mock.patch.object(triton.runtime.driver, "_active", driver),
         mock.patch.object(triton.JITFunction, "run", warm_up),
-        mock.patch.object(configs, "gpu", lambda device: configs.Gpu(kind, 132)),
+        mock.patch.object(configs, "gpu", return_value=configs.Gpu(kind, 132)),
         mock.patch.object(backend, "INTERPRETED", True),
     ):
         yield kernels
@@ -92,6 +94,8 @@ def run_pass(
     name: str, dtype: torch.dtype, dim: int, features: list[str], n_keys: int = 640
 ) -> None:
     """Call the operator as one layer of a model with grouped heads would."""
+    if name == "plain":
+        return launch_plain(dtype, dim)
     n_queries = {"decode": 1, "twin": 2}.get(name, n_keys)
     training = name == "training"
     q, k, v = (
@@ -163,7 +167,7 @@ def main() -> None:
     parser.add_argument("--targets", nargs="+", choices=TARGETS, default=["sm90"])
     parser.add_argument("--dtypes", nargs="+", default=["bfloat16"])
     parser.add_argument("--dims", nargs="+", type=int, default=[64, 128])
-    parser.add_argument("--passes", nargs="+", choices=PASSES, default=PASSES)
+    parser.add_argument("--passes", nargs="+", choices=(*PASSES, "plain"), default=PASSES)
     parser.add_argument("--features", nargs="*", choices=FEATURES, default=["boost"])
     parser.add_argument("--json", action="store_true", help="print one JSON object per kernel")
     options = parser.parse_args()
@@ -175,6 +179,7 @@ def main() -> None:
         for report in map(inspect, dict.fromkeys(kernels)):
             if options.json:
                 case = {"target": target, "dtype": dtype, "dim": dim, "pass": name}
+                case |= {"features": options.features, "triton": triton.__version__}
                 print(json.dumps(case | dataclasses.asdict(report)))
                 continue
             loops = " ".join(

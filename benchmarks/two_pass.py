@@ -173,7 +173,8 @@ class TwoPass(transformers.LogitsProcessor):
 
     @property
     def copies(self) -> int:
-        return len(self.mask) // len(self.inputs.get("input_ids", self.inputs.get("inputs_embeds")))
+        prompt = self.inputs["input_ids" if "input_ids" in self.inputs else "inputs_embeds"]
+        return len(self.mask) // len(prompt)
 
     def _select(self, rows: Tensor) -> None:
         for cache in self.caches:

@@ -66,7 +66,7 @@ def _dq_step(dq, context, first, valid, BOOST: tl.constexpr, SPEC: tl.constexpr)
     s = modify(raw, queries.rows, gains, slots, valid)
     weights = tl.exp2(s * queries.scale - upstream.lse[:, None])
     ds = weights * (dot(upstream.d_out, tl.trans(v)) - upstream.delta[:, None])
-    if BOOST:
+    if gains is not None:
         ds *= boost_slope(raw, queries.rows.boosted[:, None], gains[None, :])
     return dot(through_cap(ds, raw, queries.cap).to(k.dtype), k, dq)
 

@@ -41,7 +41,7 @@ def describable(x: Tensor) -> bool:
 
 
 def describe(x: Tensor, tokens: int, dims: int) -> TensorDescriptor:
-    """A 16-bit tensor as a TMA descriptor of (tokens, dims) tiles, which read zeros past its ends."""
+    """A 16-bit tensor as a TMA descriptor of (tokens, dims) tiles, zero past its ends."""
     return TensorDescriptor.from_tensor(x, [1, 1, tokens, dims])
 
 

@@ -99,7 +99,8 @@ def run(function, *args, **options):
     return dispatch(*args) or Launched(kernels[-1], dispatch)
 
 wide, angles = torch.zeros(2, 2, 40, 64), torch.zeros(1, 40, 32)
-views = [wide[..., :32], wide[..., 1:33], wide[..., ::2], wide[:, :1, :, :32], wide.half()[..., :32]]
+views = [wide[..., :32], wide[..., 1:33], wide[..., ::2], wide[:, :1, :, :32]]
+views.append(wide.half()[..., :32])
 repeats = []
 with compile_only("sm80") as kernels:
     stock, triton.JITFunction.run = triton.JITFunction.run, run
@@ -108,3 +109,22 @@ with compile_only("sm80") as kernels:
 print(len(set(kernels)), *repeats)
 """
     assert run("-c", program).split() == ["5", *["True"] * 5]
+
+
+def test_the_unmasked_loop_is_as_short_as_a_plain_kernels():
+    options = "--targets sm90 --dims 128 --features boost --passes prefill plain --json"
+    ours, plain = map(json.loads, run("-m", "benchmarks.compiler", *options.split()).splitlines())
+    shortest = [min(loop["instructions"] for loop in report["loops"]) for report in (ours, plain)]
+    assert shortest[0] <= 1.05 * shortest[1]
+
+
+def test_the_tuner_drops_tiles_that_do_not_fit_and_compiles_tma():
+    program = """
+from benchmarks.cases import Case
+from benchmarks.tune import Tiles, static_cost
+
+cases = [Case("prefill", "llava", 1, 8)]
+print(static_cost("sm89", "sm89 forward 128", Tiles(64, 128, 8, 3), cases))
+print(0 < static_cost("sm90", "sm90 forward 128", Tiles(128, 64, 8, 3, tma=True), cases) < 1)
+"""
+    assert run("-c", program).splitlines() == ["shared memory", "True"]

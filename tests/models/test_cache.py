@@ -7,23 +7,21 @@ import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from benchmarks.tiny_models import IMAGE, make_batch, make_model
 from tests.support.devices import needs_gpu
 from tests.support.models import (
     BOOST,
-    CACHE,
-    IMAGE,
     TVAI,
     apply,
     assert_matches_two_pass,
     assert_same,
     cache_of,
     generate,
-    make_batch,
-    make_model,
     oracle,
     ours,
     with_mca,
 )
+from tvai_mca.hf.compat import CACHE
 
 each_method = pytest.mark.parametrize(
     "method",

@@ -4,21 +4,16 @@ import pytest
 import torch
 
 import tvai_mca
+from benchmarks.tiny_models import FAMILIES, GRID_FAMILIES, IMAGE, VIDEO, make_batch, make_model
 from benchmarks.two_pass import TwoPass
 from tests.support.devices import DEVICE, each_backend
 from tests.support.models import (
     BOOST,
-    FAMILIES,
-    GRID_FAMILIES,
-    IMAGE,
     NAME,
     OFF,
     TVAI,
-    VIDEO,
     assert_matches_two_pass,
     generate,
-    make_batch,
-    make_model,
     oracle,
     ours,
     with_mca,

@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 
+from benchmarks.tiny_models import make_batch, make_model
 from benchmarks.two_pass import TwoPass
 from tests.support.devices import each_backend
 from tests.support.models import (
@@ -15,8 +16,6 @@ from tests.support.models import (
     assert_matches_two_pass,
     assert_same,
     generate,
-    make_batch,
-    make_model,
     oracle,
     ours,
     with_mca,

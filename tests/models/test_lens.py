@@ -3,21 +3,10 @@
 import pytest
 import torch
 
+from benchmarks.tiny_models import DEPTH, IMAGE, make_batch
 from benchmarks.two_pass import TwoPass
 from tests.support.devices import each_backend
-from tests.support.models import (
-    BOOST,
-    DEPTH,
-    IMAGE,
-    OFF,
-    TVAI,
-    assert_same,
-    generate,
-    make_batch,
-    oracle,
-    ours,
-    with_mca,
-)
+from tests.support.models import BOOST, OFF, TVAI, assert_same, generate, oracle, ours, with_mca
 from tvai_mca import lens
 
 

@@ -12,11 +12,9 @@ import torch
 import transformers
 
 import tvai_mca
+from benchmarks.tiny_models import DEPTH, IMAGE, make_batch, make_model
 from tests.support.devices import DEVICE
 from tests.support.models import (
-    CACHE,
-    DEPTH,
-    IMAGE,
     NAME,
     OFF,
     TVAI,
@@ -25,14 +23,13 @@ from tests.support.models import (
     assert_same,
     cache_of,
     generate,
-    make_batch,
-    make_model,
     oracle,
     ours,
     with_mca,
 )
 from tvai_mca import ops
 from tvai_mca.hf import families
+from tvai_mca.hf.compat import CACHE
 
 
 @pytest.fixture
@@ -222,10 +219,10 @@ def test_forward_refuses():
         model(batch["input_ids"], attention_mask=torch.zeros(1, 1, 6, 6, device=DEVICE))
     with pytest.raises(ValueError, match="packed samples"):
         model(batch["input_ids"], position_ids=torch.tensor([[0, 1, 2, 0, 1, 2]], device=DEVICE))
+    caches = transformers.DynamicCache(), transformers.DynamicCache()
     with pytest.raises(ValueError, match="not EncoderDecoderCache"):
-        caches = transformers.DynamicCache(), transformers.DynamicCache()
         model(**batch, **{CACHE: transformers.EncoderDecoderCache(*caches)})
-    with pytest.raises(ValueError, match="only model.generate can contrast"):
+    with pytest.raises(ValueError, match="can contrast"):
         transformers.GenerationMixin.generate(model, **batch, max_new_tokens=1)
     with pytest.raises(ValueError, match="attention_dropout"):
         model.train()(**batch)

@@ -20,12 +20,12 @@ def run(options: Namespace) -> None:
     image = picture(options.image)
     assistant, settings = load(options, default_device())
     inputs = assistant.encode([image], [options.prompt])
-    captions = [
+    without, with_tvai = [
         _caption(assistant, inputs, own, options.max_new_tokens)
         for own in (stock(settings), settings)
     ]
     title = f"{options.model}: {summary(settings)}"
-    figure = draw(title, *captions, image, _flows(assistant, inputs, stock(settings)))
+    figure = draw(title, without, with_tvai, image, _flows(assistant, inputs, stock(settings)))
     figure.savefig(options.output, dpi=110)
     print(f"wrote {options.output}")
 

@@ -1,6 +1,7 @@
 """From the options to a loaded model and a picture."""
 
 import dataclasses
+import importlib.resources
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -26,9 +27,7 @@ def load(options: Namespace, device: torch.device) -> tuple[Assistant, Settings]
 def picture(path: Path | None) -> Image:
     """The user's, or NASA's public-domain portrait of Eileen Collins that scikit-image ships."""
     if path is None:
-        import skimage
-
-        path = Path(skimage.data_dir, "astronaut.png")
+        path = Path(str(importlib.resources.files("skimage.data") / "astronaut.png"))
     return load_picture(path)
 
 

@@ -25,8 +25,8 @@ class Coco:
         if not found:
             raise ValueError(f"{folder} has no {pattern}, in itself or in annotations/")
         if len(found) > 1:
-            names = ", ".join(path.name for path in found)
-            raise ValueError(f"{folder} has several annotation files ({names}); give --split")
+            listed = ", ".join(path.name for path in found)
+            raise ValueError(f"{folder} has several annotation files ({listed}); give --split")
         self._instances = found[0]
         split = found[0].stem.removeprefix("instances").lstrip("_")
         self._places = [folder / split, folder / "images" / split, folder / "images", folder]

@@ -71,7 +71,7 @@ def build_questions(coco: Coco, negatives: str, count: int, seed: int) -> list[Q
 
 
 def match_answers(questions: Sequence[Question], records: Sequence[Record]) -> list[str]:
-    """Each question's answer: by id; without ids, by image and question; without those, in order."""
+    """Each question's answer: by id, or else by image and question, or else in order."""
     if len(records) != len(questions):
         raise ValueError(f"there are {len(questions)} questions, but {len(records)} answers")
     if any("question_id" in record for record in records):

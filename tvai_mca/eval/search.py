@@ -35,7 +35,7 @@ def candidates(start: Settings, depth: int, count: int, seed: int) -> list[Setti
 
 
 def best(scores: Mapping[str, Mapping[str, float]]) -> str:
-    """The arm with the least CHAIRs + CHAIRi, among those that recall and repeat no worse than stock."""
+    """The arm with the least CHAIRs + CHAIRi that keeps stock's recall and repetition."""
     floor = scores["stock"]
     allowed = [
         arm

@@ -1,6 +1,5 @@
 """Hooks on a forward pass: one where the token ids are, and two around the decoder."""
 
-import functools
 import inspect
 from typing import Any
 
@@ -133,11 +132,5 @@ def _option(inputs: dict[str, Any], config: Any, name: str) -> Any:
 
 
 def _by_name(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    return (
-        dict(zip(_parameters(type(module)), args, strict=False)) | kwargs if args else dict(kwargs)
-    )
-
-
-@functools.cache
-def _parameters(module_class: Any) -> list[str]:
-    return list(inspect.signature(module_class.forward).parameters)[1:]
+    names = list(inspect.signature(type(module).forward).parameters)[1:] if args else []
+    return dict(zip(names, args, strict=False)) | kwargs

@@ -40,7 +40,7 @@ class Source:
             )
         if batch % len(given) or (given.shape[1] < stop and given.shape[1] != stop - start):
             raise ValueError(
-                f"{name} has shape {tuple(given.shape)}, but there are {batch} rows of {stop} tokens"
+                f"{name} has shape {tuple(given.shape)}, for {batch} rows of {stop} tokens"
             )
         part = given[:, start:stop] if given.shape[1] >= stop else given
         return part.cpu().repeat_interleave(batch // len(given), dim=0)

@@ -1,4 +1,4 @@
-"""What is known of each token in a batch, and the plans that follow. All of it stays on the host."""
+"""What is known of each token in a batch, and the plans that follow. All on the host."""
 
 from typing import NamedTuple
 

@@ -27,7 +27,7 @@ class Caption(NamedTuple):
     sink: Tensor
 
     def words(self) -> list[tuple[str, float]]:
-        """Each word with VAR / (TAR + VAR), where a ratio is the mean over its tokens and layers."""
+        """Each word with VAR / (TAR + VAR), from the means over its tokens and the layers."""
         words = []
         for match in re.finditer(r"\S+", self.text):
             first = bisect.bisect_right(self.ends, match.start())
@@ -48,7 +48,7 @@ def draw(
     with matplotlib.rc_context({"text.parse_math": False, "font.size": 10}):
         figure = Figure(figsize=(12, sum(heights) + 0.3), layout="constrained")
         figure.suptitle(title, fontsize=10, color="#444444")
-        top, bottom = figure.subfigures(2, height_ratios=heights)
+        top, bottom = figure.subfigures(2, height_ratios=heights, squeeze=False).flat
         ratios, *maps = top.subplots(
             1, 1 + max(1, len(flows)), width_ratios=[1.6] + [1] * max(1, len(flows))
         )

@@ -1,0 +1,154 @@
+"""Whole `generate` beside the two-pass method and the stock model."""
+
+import contextlib
+import copy
+import functools
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+
+import tvai_mca
+from benchmarks import timing, tiny_models, two_pass
+from benchmarks.operator_suites import describe
+from tvai_mca.hf.compat import CACHE
+
+SUITES = ("generate", "families")
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+
+class Case(NamedTuple):
+    """`model` is "SmolVLM", "LLaVA-7B" (random weights), or a family's tiny model."""
+
+    model: str
+    dtype: str
+    batch: int
+    new_tokens: int
+    static: bool = False
+
+    def __str__(self) -> str:
+        mode = ", static cache" if self.static else ""
+        return f"{self.model} {self.dtype}, batch {self.batch}, {self.new_tokens} tokens{mode}"
+
+
+def cases(suite: str, device: torch.device, quick: bool) -> list[Case]:
+    """Tiny models have next to no arithmetic, so they show the time that the host spends."""
+    if quick:
+        return [Case("llava" if suite == "generate" else "gemma3", "float32", 2, 8)]
+    if suite == "families":
+        return [Case(family, "float32", 1, 64) for family in tiny_models.FAMILIES]
+    if device.type == "cuda":
+        modes = ((1, False), (16, False), (1, True), (16, True))
+        return [Case("LLaVA-7B", "bfloat16", batch, 64, static) for batch, static in modes]
+    sizes = (("bfloat16", 1, 48), ("bfloat16", 1, 256), ("float32", 1, 48), ("float32", 8, 48))
+    return [Case("SmolVLM", *size) for size in sizes]
+
+
+@functools.lru_cache(maxsize=1)
+def _model(name: str, dtype: torch.dtype, device: torch.device) -> Any:
+    auto = transformers.AutoModelForImageTextToText
+    if name == "SmolVLM":
+        return auto.from_pretrained(SMOLVLM, dtype=dtype).to(device)
+    if name != "LLaVA-7B":
+        return tiny_models.make_model(name, None)
+    config = transformers.LlavaConfig(text_config={"model_type": "llama", "vocab_size": 32064})
+    with device:
+        return auto.from_config(config, dtype=dtype).eval()
+
+
+def _inputs(case: Case, model: Any) -> dict[str, Any]:
+    if case.model not in ("SmolVLM", "LLaVA-7B"):
+        return tiny_models.make_batch(case.model, *["3I9"] * case.batch)
+    smol, generator = case.model == "SmolVLM", torch.Generator().manual_seed(0)
+    before, image, after = (5, 64, 14) if smol else (35, 576, 29)
+    ids = torch.randint(100, 30000, (case.batch, before + image + after), generator=generator)
+    ids[:, before : before + image] = model.config.image_token_id
+    shape = (case.batch, 1, 3, 512, 512) if smol else (case.batch, 3, 336, 336)
+    pixels = torch.randn(shape, generator=generator).to(model.dtype)
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "pixel_values": pixels}
+    return {name: x.to(model.device) for name, x in inputs.items()}
+
+
+class _Run:
+    """Runs of one case. As a streamer, it notes when each token reaches the host."""
+
+    def __init__(self, case: Case, inputs: dict[str, Any]) -> None:
+        self.case, self.inputs = case, inputs
+        self.times: list[float] = []
+
+    def put(self, tokens: Any) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+    def generate(self, model: Any, lens: bool = False) -> list[Any]:
+        options = {"cache_implementation": "static"} if self.case.static else {}
+        start = time.perf_counter()
+        with tvai_mca.lens.record(model) if lens else contextlib.nullcontext():
+            output = model.generate(
+                **self.inputs,
+                **options,
+                max_new_tokens=self.case.new_tokens,
+                eos_token_id=None,
+                do_sample=False,
+                streamer=self,
+                return_dict_in_generate=True,
+            )
+        self.times = [start, *self.times[-self.case.new_tokens :]]
+        return [output[CACHE]]
+
+    def two_pass(self, model: Any, method: two_pass.Method) -> list[Any]:
+        self.times = [time.perf_counter()]
+        runner = two_pass.TwoPass(model, self.inputs, method)
+        for tokens in runner.greedy(self.case.new_tokens):
+            self.put(tokens)
+        return runner.caches
+
+
+def run_case(case: Case, device: torch.device, quick: bool) -> dict[str, Any]:
+    torch.compiler.reset()
+    stock = _model(case.model, getattr(torch, case.dtype), device)
+    # Copies that share the weights, so that no contender carries another's hooks.
+    ours, eager = (copy.deepcopy(stock, {id(p): p for p in stock.parameters()}) for _ in range(2))
+    ours.set_attn_implementation("tvai_triton")
+    settings = tvai_mca.configure(ours, instruction_start=1)
+    method = two_pass.Method(*list(vars(settings).values())[:5])
+    run = _Run(case, _inputs(case, stock))
+    jobs: dict[str, Callable[[], list[Any]]] = {
+        "ours": functools.partial(run.generate, ours),
+        "two-pass eager": functools.partial(run.two_pass, two_pass.install(eager), method),
+        "stock": functools.partial(run.generate, stock),
+    }
+    if not case.static:
+        jobs["ours + lens"] = functools.partial(run.generate, ours, lens=True)
+    roles = {"ours": "ours", "two-pass eager": "peer"}
+    rows: dict[str, dict[str, Any]] = {name: {"role": roles.get(name, "ceiling")} for name in jobs}
+    times: dict[str, list[list[float]]] = {}
+    for name, job in jobs.items():
+        try:
+            rows[name]["cache_bytes"] = sum(_storage_sizes(job()))
+            rows[name]["first_call_seconds"] = run.times[-1] - run.times[0]
+            if device.type == "cuda":
+                rows[name]["peak_bytes"] = timing.peak_bytes(job, device)
+            times[name] = []
+        except Exception as error:  # out of memory, most likely
+            rows[name]["error"] = describe(error)
+    for _ in range(2 if quick else 3 if case.model in ("SmolVLM", "LLaVA-7B") else 9):
+        for name, samples in times.items():
+            jobs[name]()
+            samples.append([run.times[n] - run.times[0] for n in (1, -1)])
+    for name, samples in times.items():
+        first = timing.summarise([first for first, _ in samples])["seconds"]
+        rest = timing.summarise([last - first for first, last in samples])["seconds"]
+        rows[name] |= timing.summarise([last for _, last in samples])
+        rows[name] |= {"first_token_seconds": first, "step_seconds": rest / (case.new_tokens - 1)}
+    vars(stock).pop("_compiled_call", None)  # or the next case's copies would call this model
+    return {"batch": case.batch, "contenders": rows}
+
+
+def _storage_sizes(caches: list[Any]) -> Iterator[int]:
+    for layer in (layer for cache in caches for layer in cache.layers):
+        yield layer.keys.untyped_storage().nbytes() + layer.values.untyped_storage().nbytes()
