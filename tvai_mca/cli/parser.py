@@ -7,6 +7,7 @@ from tvai_mca.eval.captions import PROMPT
 from tvai_mca.eval.question_files import NEGATIVES
 from tvai_mca.eval.questions import RULES
 from tvai_mca.hf.presets import PRESETS
+from tvai_mca.hf.settings import parse_layers
 from tvai_mca.ops import BACKENDS
 from tvai_mca.positions import SCHEMES
 
@@ -112,8 +113,8 @@ def _model(parser: Parser, new_tokens: int) -> None:
     group.add_argument("--alpha", type=float, help="gain on instruction text")
     group.add_argument("--beta", type=float, help="gain on image tokens")
     group.add_argument("--gamma", type=float, help="contrast; 1 turns it off")
-    group.add_argument("--text-layers", type=_layers, metavar="START:STOP", help="half-open")
-    group.add_argument("--image-layers", type=_layers, metavar="START:STOP", help="half-open")
+    group.add_argument("--text-layers", type=parse_layers, metavar="START:STOP", help="half-open")
+    group.add_argument("--image-layers", type=parse_layers, metavar="START:STOP", help="half-open")
     group.add_argument("--positions", choices=SCHEMES)
     group.add_argument("--instruction-start", type=int)
     group.add_argument("--backend", choices=BACKENDS)
@@ -123,10 +124,3 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a positive integer, not {text!r}")
     return int(text)
-
-
-def _layers(text: str) -> range:
-    start, _, stop = text.partition(":")
-    if not (start.isdecimal() and stop.isdecimal()):
-        raise argparse.ArgumentTypeError(f"must be like 5:21, not {text!r}")
-    return range(int(start), int(stop))

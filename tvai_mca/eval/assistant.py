@@ -27,24 +27,29 @@ class Assistant:
             self.processor.image_processor.do_image_splitting = tiles
 
     def encode(self, pictures: Sequence[Image], prompts: Sequence[str]) -> dict[str, Any]:
-        processor = self.processor
-        if processor.chat_template is None:
-            inputs = processor(images=pictures, text=prompts, padding=True, return_tensors="pt")
-        else:
-            contents = (
-                [{"type": "image", "image": picture}, {"type": "text", "text": prompt}]
-                for picture, prompt in zip(pictures, prompts, strict=True)
-            )
-            inputs = processor.apply_chat_template(
-                [[{"role": "user", "content": content}] for content in contents],
-                add_generation_prompt=True,
-                tokenize=True,
-                return_dict=True,
-                return_tensors="pt",
-                processor_kwargs={"padding": True},
-            )
-        inputs.pop("labels", None)
-        return dict(inputs.to(self.model.device, self.dtype))
+        if self.processor.chat_template is None:
+            options = {"padding": True, "return_tensors": "pt"}
+            return self._placed(self.processor(images=pictures, text=prompts, **options))
+        contents = (
+            [{"type": "image", "image": picture}, {"type": "text", "text": prompt}]
+            for picture, prompt in zip(pictures, prompts, strict=True)
+        )
+        return self.encode_chats([[{"role": "user", "content": content}] for content in contents])
+
+    def encode_chats(self, conversations: list[Any]) -> dict[str, Any]:
+        inputs = self.processor.apply_chat_template(
+            conversations,
+            add_generation_prompt=True,
+            tokenize=True,
+            return_dict=True,
+            return_tensors="pt",
+            processor_kwargs={"padding": True},
+        )
+        return self._placed(inputs)
+
+    def _placed(self, inputs: Any) -> dict[str, Any]:
+        inputs.pop("labels", None)  # PaliGemma's processor adds them
+        return dict(inputs.to(device=self.model.device, dtype=self.dtype))
 
     def generate(self, inputs: Mapping[str, Any], new_tokens: int, **options: Any) -> Any:
         """Greedy decoding. The output's `sequences` hold the new tokens only."""

@@ -137,6 +137,14 @@ def from_json(stored: Any, origin: str) -> dict[str, Any]:
     return fields
 
 
+def parse_layers(text: str) -> range:
+    """A half-open range as it is typed in a command: "5:21"."""
+    start, _, stop = str(text).partition(":")
+    if not (start.isdecimal() and stop.isdecimal()):
+        raise ValueError(f"layers must be given like 5:21; got {text!r}")
+    return range(int(start), int(stop))
+
+
 def _read_preset(preset: str | os.PathLike[str], config: Any) -> dict[str, Any]:
     if isinstance(preset, str) and preset in PRESETS:
         return preset_settings(preset, config)

@@ -73,7 +73,9 @@ def _draw_ratios(axes: Any, stock: Caption, tvai: Caption) -> None:
         for caption, arm, style in ((stock, "stock", "--"), (tvai, "TVAI", "-")):
             by_layer = getattr(caption, field).mean(dim=0)
             width = 1.0 if arm == "stock" or field == "sink" else 2.0
-            axes.plot(by_layer, style, color=colour, linewidth=width, label=f"{name}, {arm}")
+            axes.plot(
+                by_layer.numpy(), style, color=colour, linewidth=width, label=f"{name}, {arm}"
+            )
     axes.set(title="Attention of generated tokens", xlabel="layer", ylabel="weight", ylim=(0, 1))
     axes.legend(ncols=3, frameon=False, fontsize=8, loc="upper center")
     axes.spines[["top", "right"]].set_visible(False)
@@ -89,7 +91,7 @@ def _draw_flows(
     norm = matplotlib.colors.LogNorm(1 / 4, 4)
     for axes, (scheme, flow) in zip(panels, relative.items(), strict=False):
         extent = (-0.5, picture.width - 0.5, picture.height - 0.5, -0.5)
-        shown = axes.imshow(flow, cmap="inferno", norm=norm, alpha=0.62, extent=extent)
+        shown = axes.imshow(flow.numpy(), cmap="inferno", norm=norm, alpha=0.62, extent=extent)
         axes.set_title(f"Instruction to image, {scheme}")
     if flows:
         bar = figure.colorbar(shown, ax=panels, shrink=0.8, extend="both", label="× mean weight")

@@ -1,0 +1,91 @@
+"""A tiny model with a real processor, and a tiny COCO-format folder."""
+
+import json
+
+import pytest
+import skimage.data
+from PIL import Image
+
+from benchmarks.tiny_models import make_model
+from tests.support import smolvlm
+from tvai_mca.cli import main
+
+SYNONYMS = """person, man, woman, baby, adult, passenger
+dog, puppy
+hot dog
+elephant
+toilet
+chair, seat
+train
+airplane, jet
+bus
+knife
+skis, ski
+wine glass
+tie
+"""
+CLASSES = [line.split(",")[0] for line in SYNONYMS.splitlines()]
+# Each image's classes.
+SCENES = {
+    11: ["person", "dog", "bus"],
+    12: ["person", "chair", "knife", "tie"],
+    13: ["person", "dog", "train"],
+    14: ["elephant"],
+    1290: [],
+}
+
+
+@pytest.fixture(scope="session")
+def synonyms(tmp_path_factory):
+    path = tmp_path_factory.mktemp("words") / "synonyms.txt"
+    path.write_text(SYNONYMS)
+    return path
+
+
+@pytest.fixture
+def coco(tmp_path):
+    folder = tmp_path / "coco"
+    (folder / "annotations").mkdir(parents=True)
+    (folder / "val").mkdir()
+    for n, image in enumerate(SCENES):
+        Image.fromarray(skimage.data.chelsea()[40 * n :: 4, ::4]).save(folder / f"val/{image}.jpg")
+    instances = {
+        "images": [{"id": image, "file_name": f"{image}.jpg"} for image in SCENES],
+        "categories": [{"id": n, "name": name} for n, name in enumerate(CLASSES)],
+        "annotations": [
+            {"image_id": image, "category_id": CLASSES.index(name)}
+            for image, names in SCENES.items()
+            for name in names
+        ],
+    }
+    captions = {"annotations": [{"image_id": 1290, "caption": "Two puppies."}]}
+    (folder / "annotations/instances_val.json").write_text(json.dumps(instances))
+    (folder / "annotations/captions_val.json").write_text(json.dumps(captions))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    folder, real = tmp_path_factory.mktemp("model"), smolvlm.processor()
+    size = {"longest_edge": 12}
+    pictures = type(real.image_processor)(size=size, max_image_size=size, do_image_splitting=False)
+    type(real)(pictures, real.tokenizer, 9, real.chat_template).save_pretrained(folder)
+    model = make_model("idefics3", vocab_size=len(real.tokenizer))
+    model.config.image_token_id = real.image_token_id
+    model.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run a command. Returns what it printed, or with `fails` its one line of error."""
+
+    def run(*arguments, fails=False):
+        capsys.readouterr()
+        status = main([str(argument) for argument in arguments])
+        out, error = capsys.readouterr()
+        assert status == fails, error
+        assert not fails or error.count("\n") == 1
+        return error if fails else out
+
+    return run

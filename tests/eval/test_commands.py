@@ -1,0 +1,202 @@
+"""The commands that run a model, on a tiny one."""
+
+import errno
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+import transformers
+from PIL import Image
+
+import tvai_mca
+from tests.support.devices import DEVICE
+from tvai_mca.eval import search
+from tvai_mca.eval.assistant import Assistant
+from tvai_mca.eval.pictures import load_picture
+from tvai_mca.eval.results import Results
+from tvai_mca.lens.figure import Caption
+
+pytestmark = pytest.mark.xdist_group("commands")
+STRONG = "--alpha", 2, "--beta", 1, "--text-layers", "0:3"
+
+
+@pytest.fixture
+def model(tiny_model):
+    return "--model", tiny_model, "--dtype", "float32", "--max-new-tokens", 5
+
+
+@pytest.fixture
+def chair(model, coco, synonyms):
+    return "eval", "chair", *model, "--coco", coco, "--synonyms", synonyms, "--batch-size", 2
+
+
+def rows_in(folder):
+    rows = {"stock": [], "tvai": []}
+    for path in folder.glob("*.jsonl"):
+        rows[path.name.split(".")[0]] += path.read_text(encoding="utf-8").splitlines()
+    return {arm: sorted(lines) for arm, lines in rows.items()}
+
+
+def test_describe_and_eval_give_the_stock_and_the_tvai_caption(cli, model, chair, coco, tmp_path):
+    out = cli("describe", coco / "val/12.jpg", *model, *STRONG, "--gamma", 1.5)
+    assert "alpha 2 in layers 0:3, beta 1 in layers 1:3, gamma 1.5, raster" in out
+    assert out.count("tokens/s") == 2
+    stock, ours = (part.split("\n", 1)[1].split() for part in out.split("\n\n")[1:])
+    assert stock != ours
+    cli(*chair, *STRONG, "--gamma", 1.5, "--output", tmp_path)
+    results = Results(tmp_path, "image_id")
+    assert [results.read(arm)[12]["caption"].split() for arm in ("stock", "tvai")] == [stock, ours]
+
+
+def test_an_unknown_model_gets_one_line(cli, tmp_path):
+    assert "nowhere" in cli("describe", "--model", tmp_path / "nowhere", fails=True)
+
+
+def test_lens_draws(cli, model, tmp_path):
+    cli("lens", *model, "--output", tmp_path / "lens.png")
+    with Image.open(tmp_path / "lens.png") as figure:
+        assert len(figure.getcolors(2**24)) > 1000
+
+
+def test_a_words_value_is_the_mean_over_its_tokens():
+    tar, var = torch.tensor([[0.3], [0.1], [0.5]]), torch.tensor([[0.1], [0.1], [0.1]])
+    words = Caption("A $dog$", [1, 4, 7], tar, var, tar).words()
+    assert words == [("A", pytest.approx(0.25)), ("$dog$", pytest.approx(0.25))]
+
+
+def test_a_killed_run_resumes_with_no_row_lost_or_doubled(cli, chair, tmp_path, monkeypatch):
+    expected = cli(*chair, "--output", tmp_path / "whole")
+    assert all(word in expected for word in ("CHAIRs", "recall", "length", "repetition", "95%"))
+    append, calls, folder = Results.append, [], tmp_path / "cut"
+
+    def fill_the_disk(self, arm, process, rows):
+        calls.append(arm)
+        if len(calls) < 4:
+            return append(self, arm, process, rows)
+        with (folder / f"{arm}.0.jsonl").open("a") as file:
+            file.write('{"image_id": 1')
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Results, "append", fill_the_disk)
+        assert "No space left" in cli(*chair, "--output", folder, fails=True)
+    assert "other settings" in cli(*chair, "--alpha", 0.7, "--output", folder, fails=True)
+    assert cli(*chair, "--output", folder) == expected
+    assert rows_in(folder) == rows_in(tmp_path / "whole")
+    stored = json.loads((folder / "run.json").read_text())
+    assert (stored["format"], sorted(stored["run"]["images"])) == (1, [11, 12, 13, 14, 1290])
+    assert stored["versions"]["transformers"] == transformers.__version__
+
+
+def test_format_1_results_open_whole(tmp_path):
+    (tmp_path / "run.json").write_text('{"format": 1, "versions": {}, "run": {"task": "chair"}}')
+    (tmp_path / "tvai.1.jsonl").write_text('{"image_id": 3, "caption": "é\u2028"}\n', "utf-8")
+    results = Results(tmp_path, "image_id")
+    results.claim({"task": "chair"})
+    assert results.read("tvai") == {3: {"image_id": 3, "caption": "é\u2028"}}
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="runs gloo on the CPU")
+def test_two_processes_share_the_work(cli, chair, tmp_path):
+    launch = "torch.distributed.run", "--nproc-per-node=2", "--standalone", "--local-addr=127.0.0.1"
+    command = (
+        sys.executable,
+        "-m",
+        *launch,
+        "-m",
+        "tvai_mca.cli",
+        *chair,
+        "--output",
+        tmp_path / "two",
+    )
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert cli(*chair, "--output", tmp_path / "one") in done.stdout
+    assert rows_in(tmp_path / "two") == rows_in(tmp_path / "one")
+    assert len(list((tmp_path / "two").glob("*.jsonl"))) == 4
+
+
+def test_pope_results_can_be_scored_and_asked_again(cli, model, coco, tmp_path):
+    built = cli("eval", "pope", *model, "--coco", coco, "--output", tmp_path / "built")
+    assert "18 questions about 3 images" in built
+    rows = tmp_path / "built/tvai.0.jsonl"
+    assert built == cli(
+        "eval", "pope", *model, "--coco", coco, "--questions", rows, "--output", tmp_path / "read"
+    )
+    assert "18 answers" in cli("score", "pope", rows, "--questions", rows)
+
+
+def test_arms_share_one_encoding_and_equal_separate_runs(tiny_model, coco):
+    assistant, calls = Assistant(str(tiny_model), "float32", torch.device(DEVICE), False), []
+    pictures = [load_picture(coco / f"val/{image}.jpg") for image in (11, 12)]
+    inputs = assistant.encode(pictures, ["What is this?", "Say more about it, please."])
+    arms = dict(enumerate(search.candidates(tvai_mca.configure(assistant.model), 3, 8, seed=0)))
+    assert {1.0} < {settings.gamma for settings in arms.values()}
+    separate = dict(next(assistant.answer(inputs, {n: arms[n]}, 6)) for n in arms)
+    assistant.model.model.vision_model.register_forward_hook(lambda *_: calls.append(1))
+    assert dict(assistant.answer(inputs, arms, 6)) == separate
+    assert len(calls) == 1
+
+
+def test_the_best_arm_keeps_recall_and_repetition():
+    def scores(chair, recall, repetition):
+        return {"chair_s": chair, "chair_i": chair, "recall": recall, "repetition": repetition}
+
+    arms = {"stock": scores(3, 5, 5), "terse": scores(0, 4, 5), "loops": scores(0, 5, 6)}
+    assert search.best(arms) == "stock"
+    assert search.best(arms | {"fair": scores(2, 5, 5), "worse": scores(4, 9, 0)}) == "fair"
+
+
+def test_tune_reports_on_other_images_and_writes_a_preset(cli, chair, model, tmp_path):
+    out = cli("tune", *chair[2:], "--candidates", 3, "--output", tmp_path)
+    assert "5 settings tried on 3 images" in out
+    searched, held_out = (
+        Results(tmp_path / n, "image_id").read("stock") for n in ("search", "held-out")
+    )
+    assert sorted([*searched, *held_out]) == [11, 12, 13, 14, 1290]
+    tuned = out.split("tuned: ")[1].splitlines()[0]
+    assert tuned in cli("describe", *model, "--preset", tmp_path / "settings.json")
+
+
+@pytest.mark.skipif(importlib.util.find_spec("lmms_eval") is None, reason="needs lmms-eval")
+def test_lmms_eval_plug_in(tiny_model, coco, tmp_path):
+    (tmp_path / "data.jsonl").write_text(
+        json.dumps({"path": str(coco / "val/11.jpg"), "answer": "no"})
+    )
+    (tmp_path / "local.py").write_text(
+        "from PIL import Image\n"
+        "def messages(doc, *args, **kwargs):\n"
+        "    picture = {'type': 'image', 'url': Image.open(doc['path'])}\n"
+        "    return [{'role': 'user', 'content': [picture, {'type': 'text', 'text': 'A cat?'}]}]\n"
+    )
+    (tmp_path / "local.yaml").write_text(
+        "task: local\ndataset_path: json\ndataset_kwargs: {data_files: {test: data.jsonl}}\n"
+        "test_split: test\noutput_type: generate_until\ndoc_to_messages: !function local.messages\n"
+        "doc_to_visual: path\ndoc_to_text: answer\ndoc_to_target: answer\n"
+        "generation_kwargs: {max_new_tokens: 6}\n"
+        "metric_list: [{metric: exact_match, aggregation: mean, higher_is_better: true}]\n"
+    )
+
+    def answer(name, settings):
+        command = f"-m lmms_eval --model tvai_mca --tasks local --include_path . --log_samples --output_path {name}"
+        done = subprocess.run(
+            [
+                sys.executable,
+                *command.split(),
+                "--model_args",
+                f"pretrained={tiny_model},{settings}",
+            ],
+            cwd=tmp_path,
+            env=os.environ | {"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(tmp_path)},
+            capture_output=True,
+            text=True,
+        )
+        samples = list((tmp_path / name).rglob("*samples*.jsonl"))
+        assert samples, done.stdout[-2000:] + done.stderr[-2000:]
+        return json.loads(samples[0].read_bytes())["filtered_resps"]
+
+    assert answer("off", "preset=off") != answer("on", "alpha=2,beta=1,text_layers=0:3")
