@@ -10,7 +10,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from tvai_mca import ops
 from tvai_mca.checks import check_device, check_tensor, check_values
 from tvai_mca.layout import Layout
-from tvai_mca.plan import Call
+from tvai_mca.plan import MAX_KEYS, Call
 from tvai_mca.reference import reference_attention
 
 # Looking at a tensor's values stalls the host, so gains are looked at once for each `_version`.
@@ -85,6 +85,8 @@ def _checked_inputs(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Te
         )
     if kv_heads == 0 or heads % kv_heads:
         raise ValueError(f"q has {heads} heads, which is not a multiple of the {kv_heads} of k")
+    if n_keys > MAX_KEYS:
+        raise ValueError(f"k has {n_keys} tokens, more than the limit of {MAX_KEYS}")
     if n_queries > n_keys:
         raise ValueError(f"q has {n_queries} tokens, more than the {n_keys} of k")
     return q, k, v

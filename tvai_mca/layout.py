@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from tvai_mca.checks import Mode, check_device, check_tensor, check_values, execution_mode
-from tvai_mca.plan import Plan, is_sorted, make_plan
+from tvai_mca.plan import MAX_SEGMENTS, Plan, is_sorted, make_plan
 
 _FIELDS = {
     "segments": ("integer", ("B", "S", "2")),
@@ -136,6 +136,8 @@ def _checked_copies(fields: dict[str, Tensor]) -> dict[str, Tensor]:
 def _check_segments(segments: Tensor) -> None:
     if segments.shape[2] != 2:
         raise ValueError(f"segments must have shape (B, S, 2); got {tuple(segments.shape)}")
+    if segments.shape[1] > MAX_SEGMENTS:
+        raise ValueError(f"segments has {segments.shape[1]} ranges; the limit is {MAX_SEGMENTS}")
     start, stop = segments.unbind(dim=2)
     check_values((start >= 0) & (start <= stop), "segments must have 0 <= start <= stop")
     # With empty ones moved to 0, disjoint ranges sort the same way by either end.

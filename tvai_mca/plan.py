@@ -14,6 +14,10 @@ from torch import Tensor
 # Up to this many queries, a call is a decode step: it is bound by reading the keys.
 DECODE_QUERIES = 16
 
+# Limits far above real use, which keep every index in 32 bits.
+MAX_KEYS = 2**24
+MAX_SEGMENTS = 2**16
+
 # The planes of `Plan.rows`.
 START, STOP, BOOSTED, FORK = range(4)
 PLANES = 4

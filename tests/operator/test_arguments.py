@@ -74,6 +74,14 @@ def test_heads_past_the_kernels_limit():
     assert_parity("torch", *qkv)
 
 
+def test_limits_are_refused_at_once():
+    q, k, _ = make_qkv(1, 1)
+    with pytest.raises(ValueError, match="limit of 16777216"):
+        tvai_mca.attention(q, *[k.expand(-1, -1, 2**24 + 1, -1)] * 2)
+    with pytest.raises(ValueError, match="limit is 65536"):
+        Layout(tensor([[[0, 0]]]).expand(1, 2**16 + 1, 2))
+
+
 @each_backend
 def test_empty_inputs(backend):
     for qkv in (make_qkv(0, 4), make_qkv(3, 4, batch=0)):

@@ -1,0 +1,43 @@
+"""The code in the docs runs, each page's after the README's, and their commands parse."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from tests.eval.conftest import SYNONYMS
+from tvai_mca.cli.parser import make_parser
+from tvai_mca.hf import families
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
+
+
+def test_python(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "synonyms.txt").write_text(SYNONYMS)
+    names = {}
+    for page in PAGES:
+        for code in blocks(page, "python"):
+            exec(compile(code, page.name, "exec"), names)
+    assert families.FAMILIES.pop("my_vlm")
+    assert "cat" in capsys.readouterr().out
+
+
+def test_commands():
+    lines = "".join(code for page in PAGES for code in blocks(page, "sh")).replace("\\\n", " ")
+    commands = [
+        shlex.split(line, comments=True) for line in re.findall(r"^tvai-mca (.*)", lines, re.M)
+    ]
+    assert {make_parser().parse_args(words).module for words in commands} >= {"evaluate", "tune"}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
