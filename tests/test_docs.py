@@ -1,10 +1,12 @@
 """The code in the docs runs, each page's after the README's, and their commands parse."""
 
+import functools
 import re
 import shlex
 from pathlib import Path
 
 import pytest
+import transformers
 
 from tests.eval.conftest import SYNONYMS
 from tvai_mca.cli.parser import make_parser
@@ -21,6 +23,10 @@ def blocks(page, language):
 def test_python(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "synonyms.txt").write_text(SYNONYMS)
+    auto = transformers.AutoModelForImageTextToText  # many CPUs take minutes over bfloat16
+    monkeypatch.setattr(
+        auto, "from_pretrained", functools.partial(auto.from_pretrained, dtype="float32")
+    )
     names = {}
     for page in PAGES:
         for code in blocks(page, "python"):

@@ -100,9 +100,9 @@ def test_intervals_are_paired():
 
 
 ROWS = [
-    {"image_id": "1290", "caption": "A dog’s café bus."},
+    {"image_id": "1290", "caption": "A dog\u2019s café bus."},
     {"image_id": 14.0, "caption": "An elephant."},
-]  # noqa: RUF001
+]
 SAVED = {
     "lines": "\n".join(map(json.dumps, ROWS)).encode(),
     "array": json.dumps(ROWS, indent=2).encode(),

@@ -4,6 +4,7 @@ import errno
 import importlib.util
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -90,6 +91,20 @@ def test_a_killed_run_resumes_with_no_row_lost_or_doubled(cli, chair, tmp_path, 
     stored = json.loads((folder / "run.json").read_text())
     assert (stored["format"], sorted(stored["run"]["images"])) == (1, [11, 12, 13, 14, 1290])
     assert stored["versions"]["transformers"] == transformers.__version__
+
+
+def test_a_checkpoint_keeps_its_mca_and_cannot_pass_for_another(cli, chair, tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    assistant = Assistant(str(tiny_model), "float32", torch.device("cpu"), False)
+    tvai_mca.configure(assistant.model, positions="manhattan")
+    assistant.model.save_pretrained(folder)
+    arguments = *chair, "--model", folder, "--output", tmp_path / "run"
+    cli(*arguments)
+    stored = json.loads((tmp_path / "run/run.json").read_text())["run"]["settings"]
+    assert [arm["positions"] for arm in stored.values()] == ["manhattan"] * 2
+    assistant.model.model.text_model.layers[0].self_attn.q_proj.weight.data *= 1.01
+    assistant.model.save_pretrained(folder)
+    assert "other weights" in cli(*arguments, fails=True)
 
 
 def test_format_1_results_open_whole(tmp_path):
@@ -182,7 +197,8 @@ def test_lmms_eval_plug_in(tiny_model, coco, tmp_path):
     )
 
     def answer(name, settings):
-        command = f"-m lmms_eval --model tvai_mca --tasks local --include_path . --log_samples --output_path {name}"
+        command = "-m lmms_eval --model tvai_mca --tasks local --include_path . --log_samples"
+        command += f" --output_path {name}"
         done = subprocess.run(
             [
                 sys.executable,

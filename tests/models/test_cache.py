@@ -8,7 +8,7 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.tiny_models import IMAGE, make_batch, make_model
-from tests.support.devices import needs_gpu
+from tests.support.devices import DEVICE, needs_gpu
 from tests.support.models import (
     BOOST,
     TVAI,
@@ -119,6 +119,45 @@ def test_cropped_repeated_and_reset_caches(method):
     assert_same(generate(model, twice, **{CACHE: cache}), first, slice(1, 2))
     cache.reset()
     assert_same(generate(model, batch, **{CACHE: cache}), first)
+
+
+@each_method
+@pytest.mark.parametrize("passes", [0, 2], ids=["prefill", "decode"])
+def test_an_interrupted_turn_leaves_a_sound_cache(method, passes):
+    model, batch, seen = ours("llava", method), make_batch("llava", "2I4"), []
+
+    def interrupt(*_):
+        seen.append(1)
+        if len(seen) > passes:
+            raise KeyboardInterrupt
+
+    first = generate(model, batch, suppress_tokens=[IMAGE])
+    turn, cache = continued(batch, first.sequences, [7, 8]), {CACHE: cache_of(first)}
+    hook = model.model.language_model.layers[1].register_forward_pre_hook(interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        generate(model, without_pictures(turn), **cache, suppress_tokens=[IMAGE])
+    hook.remove()
+    longer = generate(model, turn, 3, suppress_tokens=[IMAGE]).sequences
+    turn = continued(batch, longer, [9])
+    assert_same(generate(model, without_pictures(turn), **cache), generate(model, turn))
+
+
+def test_a_cache_outlives_inference_mode_and_autocast():
+    model, batch = ours("llava"), make_batch("llava", "2I4")
+    for mode in (torch.inference_mode(), torch.autocast(DEVICE, torch.bfloat16)):
+        with mode:
+            cache = cache_of(generate(model, batch, 20))
+        cache.crop(1 - cache.get_seq_length())  # all but one token, whose rounding hardly shows
+        output, fresh = generate(model, batch, 1, **{CACHE: cache}), generate(model, batch, 1)
+        assert torch.equal(output.sequences, fresh.sequences)
+
+
+@pytest.mark.parametrize(("method", "cached"), [(TVAI, 9), (with_mca(TVAI), 2)])
+def test_an_image_mask_covers_tokens_cached_without_one(method, cached):
+    model, ids = ours("llama", method), make_batch("llava", "2I4")["input_ids"]
+    batch = {"input_ids": ids, "image_mask": ids == IMAGE}
+    cache = cache_of(model(ids[:, :cached], use_cache=True))
+    assert_same(generate(model, batch, **{CACHE: cache}), generate(model, batch))
 
 
 def test_caches_pass_to_and_from_stock_attention():

@@ -164,6 +164,25 @@ def test_adapter_brings_its_mca_to_a_stock_model(tmp_path, loader):
     assert torch.equal(loaded(**batch).logits, model(**batch).logits)
 
 
+@pytest.mark.parametrize("order", [("mca", "plain"), ("plain", "mca")])
+def test_adapters_with_different_positions_do_not_mix(tmp_path, order):
+    lora_with_mca(tmp_path / "mca")
+    plain = peft.get_peft_model(make_model("llava"), peft.LoraConfig(target_modules=["o_proj"]))
+    plain.save_pretrained(tmp_path / "plain")
+    model = peft.PeftModel.from_pretrained(make_model("llava"), tmp_path / order[0])
+    with pytest.raises(ValueError, match="positions"):
+        model.load_adapter(tmp_path / order[1], "second")
+
+
+def test_prompt_tuning_keeps_mca_and_is_refused_by_generate(tmp_path):
+    prompt = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    peft.get_peft_model(ours("llama", with_mca(TVAI)), prompt).save_pretrained(tmp_path)
+    model = peft.PeftModel.from_pretrained(make_model("llama"), tmp_path)
+    assert tvai_mca.configure(model).positions == "manhattan"
+    with pytest.raises(ValueError, match="prompt and prefix tuning"):
+        model.generate(**make_batch("llava", "5"), max_new_tokens=1)
+
+
 def test_without_the_package_loading_says_to_import_it(tmp_path):
     ours("llava", with_mca(TVAI)).save_pretrained(tmp_path / "whole")
     lora_with_mca(tmp_path / "adapter")

@@ -155,6 +155,16 @@ def test_image_mask_names_the_image_among_embeddings(family, method):
     assert not torch.allclose(model(**batch).logits[:, -1], model(**unmarked).logits[:, -1])
 
 
+def test_a_missing_or_misfitting_image_mask_is_refused():
+    model, ids = ours("llama", with_mca(TVAI)), make_batch("llava", "3I4")["input_ids"]
+    with pytest.raises(ValueError, match="image_mask has shape"):
+        model(ids[:, 2:], image_mask=ids == IMAGE)
+    with pytest.raises(ValueError, match="no image_mask"):
+        model(inputs_embeds=model.get_input_embeddings()(ids))
+    with pytest.raises(ValueError, match="remove_unused_columns=False"):
+        model.train()(ids)
+
+
 def test_embeddings_are_searched_for_the_placeholder():
     model, batch = ours("llava"), make_batch("llava", "3I4")
     embeds = model.get_input_embeddings()(batch["input_ids"])

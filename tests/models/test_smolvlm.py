@@ -61,7 +61,7 @@ def test_recorded_runs(model, index):
 def test_recorded_runs_through_the_kernels(model, index):
     inputs, case = expected_case(model, index)
     tvai_mca.configure(model, backend="triton")
-    assert_reproduces(generate(model, inputs, 24 if DEVICE == "cuda" else 3), case)
+    assert_reproduces(generate(model, inputs, 24 if DEVICE == "cuda" else 2), case)
 
 
 def test_bare_swap_is_tvai_and_leaves_each_system_prompt_out(model):

@@ -3,9 +3,14 @@
 import copy
 
 import pytest
+import torch
+import transformers
 
+import tvai_mca
+from benchmarks.tiny_models import make_model
 from tests.support import smolvlm
-from tvai_mca.hf.template import marker_of
+from tests.support.models import NAME
+from tvai_mca.hf.template import find_marker, markers_of
 
 
 def template(turn, opening="", closing=""):
@@ -52,16 +57,37 @@ def test_first_user_turn_is_found(tokenizer, source, marker):
     text = tokenizer.apply_chat_template(
         [{"role": r, "content": c} for r, c in turns], tokenize=False
     )
-    found, ids = marker_of(tokenizer), tokenizer.encode(text)
-    assert found.text == marker
-    rest = tokenizer.decode(ids[found.find(ids) :])
-    assert rest.count(marker) == 2
-    assert marker not in tokenizer.decode(ids[found.find(ids) + 1 :]).partition("A?")[0]
-    assert "Serve" not in rest
-    assert found.find(tokenizer.encode("A bare prompt")) is None
+    ids, markers = tokenizer.encode(text), markers_of(tokenizer)
+    start = int(find_marker(torch.tensor([ids]), markers))
+    assert tokenizer.decode(ids[start:]).count(marker) == 2
+    assert tokenizer.decode(ids[start + 1 :]).count(marker) == 1
+    assert find_marker(torch.tensor([tokenizer.encode("A bare prompt")]), markers) == -1
 
 
 @pytest.mark.parametrize("source", [None, "{{ raise_exception('one turn only') }}"])
 def test_no_usable_template_gives_no_marker(tokenizer, source):
     tokenizer.chat_template = source
-    assert marker_of(tokenizer) is None
+    assert markers_of(tokenizer) == []
+
+
+def test_the_template_is_found_where_the_model_was_and_outlives_the_processor(tokenizer, tmp_path):
+    def load(folder, **options):
+        auto = transformers.AutoModelForCausalLM
+        return auto.from_pretrained(tmp_path / folder, attn_implementation=NAME, **options)
+
+    def logits(model):
+        return model(ids, image_mask=ids < 0).logits
+
+    tokenizer.chat_template = VICUNA
+    ids = torch.tensor([tokenizer.encode("Be kind and brief. USER: Why? ASSISTANT:")])
+    tokenizer.save_pretrained(tmp_path / "repo/inner")
+    for folder in ("repo/inner", "bare"):
+        make_model("llama", vocab_size=len(tokenizer)).save_pretrained(tmp_path / folder)
+    load("repo", subfolder="inner").save_pretrained(tmp_path / "copy")
+    by_hand = load("bare")
+    with pytest.warns(UserWarning, match="system prompt would be boosted"):
+        with_system = logits(by_hand)
+    tvai_mca.configure(by_hand, instruction_start=len(tokenizer.encode("Be kind and brief.")))
+    assert torch.equal(logits(load("repo", subfolder="inner")), logits(by_hand))
+    assert torch.equal(logits(load("copy")), logits(by_hand))
+    assert not torch.equal(with_system, logits(by_hand))

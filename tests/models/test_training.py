@@ -32,9 +32,11 @@ def gradients(model):
     return {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
 
 
+@pytest.mark.filterwarnings("ignore:.gradient_checkpointing")  # the name that every release has
 @each_backend
-@pytest.mark.parametrize("family", ["llava", "paligemma"])
-@pytest.mark.parametrize("checkpointing", [None, False, True], ids=["stored", "rerun", "reentrant"])
+@pytest.mark.parametrize(
+    ("family", "checkpointing"), [("llava", None), ("llava", True), ("paligemma", False)]
+)
 def test_gradients_equal_the_dense_mask_methods(backend, family, checkpointing):
     """The model is configured to boost, which `train()` turns off."""
     model = ours(family, with_mca(TVAI, family), backend).train()

@@ -12,7 +12,6 @@ from tvai_mca.eval.coco import Coco
 from tvai_mca.eval.question_files import build_questions, read_questions
 from tvai_mca.eval.results import Results
 from tvai_mca.eval.runner import Item
-from tvai_mca.eval.search import stock
 from tvai_mca.eval.tally import Tally
 from tvai_mca.hf.settings import Settings
 
@@ -30,7 +29,7 @@ def _chair(options: Namespace) -> Outcome:
     coco = Coco(options.coco, options.split)
     task = Captioning(options, coco, coco.sample(options.images, options.seed))
     assistant, settings = load_for(options, options.output)
-    arms = {"stock": stock(settings), "tvai": settings}
+    arms = {"stock": assistant.stock(settings), "tvai": settings}
     return f"{len(task.images)} images", settings, task.tallies(assistant, arms, options.output)
 
 
@@ -49,7 +48,7 @@ def _pope(options: Namespace) -> Outcome:
     assistant, settings = load_for(options, options.output)
     results = Results(options.output, "question_id")
     job = make_job(options, assistant, results, "answer", task="pope", questions=asked)
-    answers = job.answers(items, {"stock": stock(settings), "tvai": settings})
+    answers = job.answers(items, {"stock": assistant.stock(settings), "tvai": settings})
     labels, images = [q.label for q in asked], [q.image for q in asked]
     tallies = {arm: questions.tally(a, labels, images, options.rule) for arm, a in answers.items()}
     return f"{len(asked)} questions about {len(set(images))} images", settings, tallies

@@ -34,6 +34,7 @@ def make_job(
 ) -> Job:
     dtype = str(assistant.dtype).removeprefix("torch.")
     run |= {"model": options.model, "dtype": dtype, "tiles": options.tiles}
+    run["weights"] = assistant.fingerprint()
     return Job(assistant, results, field, run, options.max_new_tokens, options.batch_size)
 
 

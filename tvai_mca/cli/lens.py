@@ -9,7 +9,6 @@ import torch
 from tvai_mca import lens
 from tvai_mca.cli.model import load, picture, summary
 from tvai_mca.eval.assistant import Assistant, default_device
-from tvai_mca.eval.search import stock
 from tvai_mca.hf.families import family_of
 from tvai_mca.hf.grids import Run
 from tvai_mca.hf.settings import Settings, configure
@@ -22,10 +21,12 @@ def run(options: Namespace) -> None:
     inputs = assistant.encode([image], [options.prompt])
     without, with_tvai = [
         _caption(assistant, inputs, own, options.max_new_tokens)
-        for own in (stock(settings), settings)
+        for own in (assistant.stock(settings), settings)
     ]
     title = f"{options.model}: {summary(settings)}"
-    figure = draw(title, without, with_tvai, image, _flows(assistant, inputs, stock(settings)))
+    figure = draw(
+        title, without, with_tvai, image, _flows(assistant, inputs, assistant.stock(settings))
+    )
     figure.savefig(options.output, dpi=110)
     print(f"wrote {options.output}")
 

@@ -21,14 +21,16 @@ def run(options: Namespace) -> None:
     assistant, start = load_for(options, folder / "search")
     depth = assistant.model.config.get_text_config().num_hidden_layers
     drawn = search.candidates(start, depth, options.candidates, options.seed)
-    given = {"stock": search.stock(start), "start": start}
+    given = {"stock": assistant.stock(start), "start": start}
     arms = given | {f"candidate{n}": settings for n, settings in enumerate(drawn, 1)}
 
     tallies = searched.tallies(assistant, arms, folder / "search")
     winner = search.best({arm: tally.scores() for arm, tally in tallies.items()})
     report = held_out.tallies(assistant, given | {"tuned": arms[winner]}, folder / "held-out")
     if PartialState().is_main_process:
-        write_json(folder / "settings.json", arms[winner].to_json())
+        # Leave the defaults out, so that the file cannot turn another checkpoint's MCA off.
+        found = {k: v for k, v in arms[winner].to_json().items() if v not in ("raster", None)}
+        write_json(folder / "settings.json", found)
         print(f"{len(arms)} settings tried on {len(searched.images)} images")
         print(f"start: {summary(start)}\ntuned: {summary(arms[winner])}")
         print(f"\nOn {len(held_out.images)} other images:")

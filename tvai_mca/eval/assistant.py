@@ -1,5 +1,7 @@
 """A model and its processor, asked about pictures under one or several settings."""
 
+import dataclasses
+import hashlib
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -21,10 +23,25 @@ class Assistant:
         self.model = transformers.AutoModelForImageTextToText.from_pretrained(
             name, attn_implementation=NAME, dtype=self.dtype
         ).to(device)
+        self._saved_positions = configure(self.model).positions
         self.processor = transformers.AutoProcessor.from_pretrained(name)
         self.processor.tokenizer.padding_side = "left"
         if hasattr(self.processor.image_processor, "do_image_splitting"):
             self.processor.image_processor.do_image_splitting = tiles
+
+    def stock(self, settings: Settings) -> Settings:
+        """No boost and no contrast, with the positions that the checkpoint was trained with."""
+        return dataclasses.replace(
+            settings, alpha=0, beta=0, gamma=1, positions=self._saved_positions
+        )
+
+    def fingerprint(self) -> str:
+        """A hash of some values of every weight, which tells one training run from another."""
+        digest = hashlib.sha256()
+        for weight in self.model.parameters():
+            sample = weight.detach().flatten()[:: weight.numel() // 251 + 1]
+            digest.update(sample.float().cpu().numpy().tobytes())
+        return digest.hexdigest()[:16]
 
     def encode(self, pictures: Sequence[Image], prompts: Sequence[str]) -> dict[str, Any]:
         if self.processor.chat_template is None:

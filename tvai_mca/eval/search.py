@@ -14,11 +14,6 @@ _GAMMAS = (1.0, 1.1, 1.2, 1.4)
 _RANGES = ((5, 21), (10, 31), (2, 32))
 
 
-def stock(settings: Settings) -> Settings:
-    """The settings under which the model computes what the stock one does."""
-    return dataclasses.replace(settings, alpha=0, beta=0, gamma=1, positions="raster")
-
-
 def candidates(start: Settings, depth: int, count: int, seed: int) -> list[Settings]:
     """A random sample of the grid, with `start`'s other settings."""
     ranges = [tuple(range(round(a * depth / 32), round(b * depth / 32))) for a, b in _RANGES]

@@ -17,6 +17,7 @@ _KEY = "tvai_mca"
 def install(peft: ModuleType) -> None:
     config_class, tuner = peft.config.PeftConfigMixin, peft.tuners.tuners_utils.BaseTuner
     stock_save, stock_inject = config_class.save_pretrained, tuner.inject_adapter
+    stock_add = peft.PeftModel.add_adapter
     stock_read, stock_build = config_class.from_json_file, config_class.from_peft_type.__func__
 
     @functools.wraps(stock_save)
@@ -41,21 +42,40 @@ def install(peft: ModuleType) -> None:
     def from_peft_type(cls: Any, **saved: Any) -> Any:
         ours = saved.pop(_KEY, None)
         config = stock_build(cls, **saved)
-        if ours is not None:
-            config.tvai_positions = from_json(ours, "the adapter's config")["positions"]
+        stored = {} if ours is None else from_json(ours, "the adapter's config")
+        config.tvai_positions = stored.get("positions", "raster")
         return config
 
     @functools.wraps(stock_inject)
     def inject_adapter(self: Any, model: Any, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
-        config = self.peft_config[adapter_name]
-        if hasattr(config, "tvai_positions"):
-            model.set_attn_implementation(NAME)
-            configure(model, positions=config.tvai_positions)
-        owners = (part.tvai_config for part in model.modules() if hasattr(part, "tvai_config"))
-        if (owner := next(owners, None)) is not None:
-            config.tvai_owner = owner
+        _bind(self.peft_config[adapter_name], model, alone=len(self.peft_config) == 1)
         return stock_inject(self, model, adapter_name, *args, **kwargs)
+
+    @functools.wraps(stock_add)
+    def add_adapter(
+        self: Any, adapter_name: str, peft_config: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if peft_config.is_prompt_learning:  # which is not injected
+            _bind(peft_config, self.base_model, alone=self.peft_config.keys() <= {adapter_name})
+        return stock_add(self, adapter_name, peft_config, *args, **kwargs)
 
     config_class.save_pretrained, tuner.inject_adapter = save_pretrained, inject_adapter
     config_class.from_json_file = classmethod(from_json_file)
     config_class.from_peft_type = classmethod(from_peft_type)
+    peft.PeftModel.add_adapter = add_adapter
+
+
+def _bind(adapter: Any, model: Any, alone: bool) -> None:
+    """Tie an adapter's config to its model's, and give the model a loaded adapter's scheme."""
+    owner = next((p.tvai_config for p in model.modules() if hasattr(p, "tvai_config")), None)
+    current = "raster" if owner is None else settings_of(owner).positions
+    wanted = getattr(adapter, "tvai_positions", current)
+    if wanted != current and not alone:
+        raise ValueError(
+            f"this adapter was saved with {wanted} positions, and those on the model use {current}"
+        )
+    if wanted != "raster" and hasattr(adapter, "tvai_positions"):
+        model.set_attn_implementation(NAME)
+        configure(model, positions=wanted)
+    if owner is not None:
+        adapter.tvai_owner = owner

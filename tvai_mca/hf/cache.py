@@ -54,10 +54,17 @@ class Layer(cache_utils.DynamicLayer):
                 self.k, self.v = k, v
                 return k, v
             self.k, self.v = self._allocate(k, v)
-        if torch.is_grad_enabled() or self.k.requires_grad or self.v.requires_grad:
-            self.k, self.v = self.k.index_copy(2, slots, k), self.v.index_copy(2, slots, v)
+        in_a_graph = torch.is_grad_enabled() or self.k.requires_grad or self.v.requires_grad
+        if in_a_graph or self.k.dtype != k.dtype:  # the dtype changes with autocast
+            self.k = self.k.to(k.dtype).index_copy(2, slots, k)
+            self.v = self.v.to(v.dtype).index_copy(2, slots, v)
             return self.k, self.v
         return self.k.index_copy_(2, slots, k), self.v.index_copy_(2, slots, v)
+
+    def thaw(self) -> None:
+        """Buffers made in inference mode cannot be written outside it."""
+        if self.k is not None and self.v is not None and self.k.is_inference():
+            self.k, self.v = self.k.clone(), self.v.clone()
 
     def _allocate(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         shape = *k.shape[:2], self.capacity + self.tail, k.shape[3]
@@ -93,7 +100,7 @@ class Layer(cache_utils.DynamicLayer):
         start, stop = self.length, self.length + k.shape[2]
         make_room([self], stop)
         self.write(k, v, torch.arange(start, stop, device=k.device))
-        self.history = None
+        self.length, self.history = stop, None
         return self.keys, self.values
 
     def get_seq_length(self) -> int:
@@ -140,6 +147,9 @@ def adopt(cache: Any, depth: int) -> list[Layer]:
     """Replace the layers of a stock dynamic or static cache with ours, and return them."""
     stock = getattr(cache, "layers", None)
     if stock and len(stock) == depth and all(isinstance(layer, Layer) for layer in stock):
+        if not torch.is_inference_mode_enabled():
+            for layer in stock:
+                layer.thaw()
         return stock
     known = type(cache).update is cache_utils.Cache.update if stock is not None else False
     if not known or isinstance(cache, cache_utils.QuantizedCache):
@@ -167,10 +177,14 @@ def slack(length: int) -> int:
 
 
 def make_room(layers: list[Layer], length: int) -> None:
-    """Set the layers' length, ahead of the writes that fill it."""
     for layer in layers:
         if length > layer.capacity:
             layer.reserve(length + (slack(length) if layer.length else 0))
+
+
+def commit(layers: list[Layer], length: int) -> None:
+    """Count the tokens before `length` as stored."""
+    for layer in layers:
         layer.length = length
 
 

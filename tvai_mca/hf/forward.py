@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tvai_mca.hf.cache import new_cache
+from tvai_mca.hf.cache import commit, new_cache
 from tvai_mca.hf.compat import CACHE, implementation, pop_cache
 from tvai_mca.hf.families import family_of
 from tvai_mca.hf.prefill import plan_prefill
@@ -81,6 +81,8 @@ def after_decoder(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any], o
     step = kwargs.get("tvai")
     if not isinstance(step, Step):
         return output
+    if step.history is not None:
+        _commit(step)
     fields, hidden = dict(output), output.last_hidden_state
     if step.last_rows is not None:
         fields["last_hidden_state"] = take(hidden, step.last_rows)
@@ -91,6 +93,15 @@ def after_decoder(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any], o
         fields["hidden_states"] = tuple(h if h is None else _new_rows(h, step) for h in states)
     output = type(output)(**fields | {CACHE: step.cache})
     return output if step.return_dict else output.to_tuple()
+
+
+@torch.compiler.disable
+def _commit(step: Step) -> None:
+    """Only now, so that an interrupted pass leaves the cache as it was."""
+    assert step.layers is not None
+    assert step.length is not None
+    commit(step.layers, step.length)
+    step.layers[0].history = step.history
 
 
 def _new_rows(hidden: Tensor, step: Step) -> Tensor:

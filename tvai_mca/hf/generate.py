@@ -25,6 +25,14 @@ def generate(
     stock = type(model).generate
     if implementation(decoder.config) != NAME:
         return stock(model, inputs, generation_config, *args, **kwargs)
+    if (
+        getattr(model.prepare_inputs_for_generation, "func", None)
+        is not prepare_inputs_for_generation
+    ):
+        raise ValueError(
+            f"{NAME} cannot generate once prepare_inputs_for_generation is replaced, "
+            "as it is by peft's prompt and prefix tuning"
+        )
     given = kwargs if inputs is None else kwargs | {"input_ids": inputs}
     kwargs = {name: value for name, value in kwargs.items() if name != "image_mask"}
     options = resolved_generation_config(model, generation_config, kwargs)
@@ -41,15 +49,18 @@ def generate(
 
     names = ("attention_mask", "inputs_embeds", "input_ids")
     length = next((given[name].shape[1] for name in names if given.get(name) is not None), 1)
+    copies = max(options.num_beams, options.num_return_sequences)
     generation = Generation(
-        Source(model.base_model, given, max(options.num_beams, options.num_return_sequences)),
+        Source(model.base_model, given, copies, chunked=bool(options.prefill_chunk_size)),
         prompt_length=length if options.prefill_chunk_size else 0,
         budget=(options.max_new_tokens or max(options.max_length - length, 20)) - 1,
     )
+    output = None
     try:
-        return stock(model, inputs, generation_config, *args, tvai=generation, **kwargs)
+        output = stock(model, inputs, generation_config, *args, tvai=generation, **kwargs)
     finally:
-        generation.finish(decoder.embed_tokens)
+        generation.finish(decoder.embed_tokens, completed=output is not None)
+    return output
 
 
 def prepare_inputs_for_generation(

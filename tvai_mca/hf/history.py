@@ -69,7 +69,7 @@ def continue_history(
     def read(start: int) -> Tokens:
         return read_tokens(source, config, scheme, start, new.stop, batch)
 
-    if before is not None and before.scheme == scheme:
+    if before is not None and (before.scheme == scheme or not before.active):
         tokens = before.tokens.resize(new.start).join(read(new.start))
     elif new.start and (scheme != "raster" or before is not None):
         raise ValueError(f"the cache was not filled with this model's {scheme} positions")
@@ -85,6 +85,13 @@ def continue_history(
     if new.start and source.covers("attention_mask", new.stop):
         mask = source.per_token("attention_mask", 0, new.stop, batch)
         tokens = tokens if mask is None else tokens._replace(real=mask.bool())
+
+    if new.start and source.covers("image_mask", new.stop):
+        marked = source.per_token("image_mask", 0, new.stop, batch)
+        image = tokens.image if marked is None else marked.bool() & tokens.real
+        if scheme != "raster" and not image.equal(tokens.image):
+            raise ValueError("image_mask has changed for cached tokens, which have their positions")
+        tokens = tokens._replace(image=image)
 
     labels = None
     if labelled and generated and before is not None and before.labels is not None:

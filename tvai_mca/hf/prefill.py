@@ -42,6 +42,8 @@ def plan_prefill(
     history = continue_history(
         before, source, config, settings, new, batch, labelled=labelled, generated=generated
     )
+    if settings.mca and not history.active:
+        _require_image_mask(decoder, source)
     tokens, labels, last = history.tokens, history.labels, history.tokens.last_real()
     contrast = generation is not None and ends_prompt and history.active and not decoder.training
     contrast = contrast and settings.gamma != 1
@@ -88,10 +90,19 @@ def plan_prefill(
         step.last_rows = _last_rows(tokens, twins, first).to(device)
         generation.start(step, history, rows.take(last - first).position_ids)
     make_room(layers, new.stop)
-    layers[0].history = history
+    step.history = history
     tail = layers[0].capacity + torch.arange(twins.shape[1], device="cpu")
     step.slots = torch.cat([queries[0], tail]).to(device)
     return step, rows
+
+
+def _require_image_mask(decoder: Any, source: Source) -> None:
+    """Only token ids outside training are surely text, which MCA leaves as it is."""
+    if decoder.training or source.inputs.get("input_ids") is None:
+        raise ValueError(
+            "MCA is configured, but no image_mask says which tokens are image; for text alone, "
+            "pass one that is all False. Trainer keeps it only with remove_unused_columns=False."
+        )
 
 
 def _with_boosted(history: History, start: int, rows: Rows) -> History:

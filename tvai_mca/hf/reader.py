@@ -11,7 +11,7 @@ from torch import Tensor
 from tvai_mca.hf.families import TEXT_ONLY, Family, family_of
 from tvai_mca.hf.grids import Grid, Run
 from tvai_mca.hf.settings import Settings
-from tvai_mca.hf.template import user_marker
+from tvai_mca.hf.template import find_marker, user_markers
 from tvai_mca.hf.tokens import UNKNOWN_ID, Tokens
 
 _CHUNKS = "Pass whole images, and give prefill_chunk_size a value that does not split one."
@@ -21,11 +21,13 @@ class Source:
     """A call's inputs, on their way from the model that sees token ids to its decoder.
 
     A per-token input covers either the new tokens, or the sequence from its start. `copies` rows
-    in a row stand for each row of the user's, as in beam search.
+    in a row stand for each row of the user's, as in beam search. A `chunked` prompt runs on.
     """
 
-    def __init__(self, model: Any, inputs: Mapping[str, Any], copies: int = 1) -> None:
-        self.model, self.inputs, self.copies = model, inputs, copies
+    def __init__(
+        self, model: Any, inputs: Mapping[str, Any], copies: int = 1, chunked: bool = False
+    ) -> None:
+        self.model, self.inputs, self.copies, self.chunked = model, inputs, copies, chunked
 
     def per_token(self, name: str, start: int, stop: int, batch: int) -> Tensor | None:
         """Tokens [start, stop) of an input, on the host, as (batch, stop - start)."""
@@ -38,7 +40,9 @@ class Source:
                 f"tvai_triton needs {name} of shape (batch, length), and builds its own masks from "
                 f"it; got {shape}"
             )
-        if batch % len(given) or (given.shape[1] < stop and given.shape[1] != stop - start):
+        may_run_on = self.chunked or name != "image_mask"  # as a static cache's mask does
+        fits = given.shape[1] in (stop, stop - start) or (given.shape[1] > stop and may_run_on)
+        if batch % len(given) or not fits:
             raise ValueError(
                 f"{name} has shape {tuple(given.shape)}, for {batch} rows of {stop} tokens"
             )
@@ -88,20 +92,15 @@ def with_image_mask(source: Source, config: Any) -> Source:
             "tvai_triton cannot tell which of inputs_embeds are image tokens. "
             "Pass image_mask, a (batch, length) tensor that is True on them."
         )
-    return Source(source.model, {**inputs, "image_mask": found}, source.copies)
+    return Source(source.model, {**inputs, "image_mask": found}, source.copies, source.chunked)
 
 
 def instruction_start(tokens: Tokens, config: Any, settings: Settings) -> Tensor:
     """(B, 1): where each row's instruction starts, counted in real tokens."""
-    given = settings.instruction_start
-    starts = torch.full((len(tokens.ids), 1), 1 if given is None else given, device="cpu")
-    if given is None and (marker := user_marker(config)) is not None:
-        text = tokens.real & ~tokens.image & (tokens.ids != UNKNOWN_ID)
-        count, find = tokens.real.cumsum(dim=1) - 1, functools.cache(marker.find)
-        for row, keep in enumerate(text):
-            if (index := find(tuple(tokens.ids[row, keep].tolist()))) is not None:
-                starts[row] = count[row, keep][index]
-    return starts
+    if settings.instruction_start is not None:
+        return torch.full((len(tokens.ids), 1), settings.instruction_start, device="cpu")
+    index = find_marker(tokens.ids.where(tokens.real, UNKNOWN_ID), user_markers(config))
+    return (tokens.real.cumsum(dim=1) - 1).gather(1, index.clamp(min=0)).where(index >= 0, 1)
 
 
 def _is_token(ids: Tensor, config: Any, name: str) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tvai_mca.hf.cache import make_room, slack
+from tvai_mca.hf.cache import commit, slack
 from tvai_mca.hf.history import History
 from tvai_mca.hf.reader import Source
 from tvai_mca.hf.rows import Rows
@@ -52,13 +52,15 @@ class Generation:
         """The step for the last of `input_ids`, and its position ids."""
         step, position_ids = next(self._steps)
         self._input_ids, self._taken = input_ids, self._taken + 1
-        make_room(self._layers, self._prompt + self._taken)
+        commit(self._layers, self._prompt + self._taken)
         return step, position_ids
 
-    def finish(self, embed: Any) -> None:
-        """Leave the cache ready for another turn."""
+    def finish(self, embed: Any, completed: bool) -> None:
+        """Leave the cache ready for another turn. An interrupted step may not have been stored."""
         if not self.started:
             return
+        if self._taken and not completed:
+            commit(self._layers, self._prompt + self._taken - 1)
         for layer in self._layers:
             layer.generated_from = ()
         self._steps = iter(())  # the generator refers to us, which would delay freeing the cache

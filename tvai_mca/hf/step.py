@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tvai_mca import ops
+from tvai_mca.hf.history import History
 from tvai_mca.hf.observer import Observer
 from tvai_mca.hf.settings import NAME, Settings
 from tvai_mca.plan import Call, Plan
@@ -37,6 +38,7 @@ class Step:
     twins: Tensor | None = None  # (B, m), indices in the sequence
     twin_plans: Plans | None = None
     last_rows: Tensor | None = None  # (B, 1 or 2): the rows whose logits `generate` wants
+    history: History | None = None  # the cache's, once the pass is through
     return_dict = True
     observer: Observer | None = None
 

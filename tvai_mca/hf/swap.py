@@ -10,6 +10,7 @@ from tvai_mca.hf.compat import implementation, set_implementation
 from tvai_mca.hf.families import FAMILIES
 from tvai_mca.hf.settings import NAME, SAVED_NAME, settings_of, store_settings
 from tvai_mca.hf.step import attention
+from tvai_mca.hf.template import note_location, user_markers
 
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
 
@@ -20,6 +21,7 @@ def install(modeling_utils: ModuleType) -> None:
         modeling_utils.AttentionInterface.register(name, attention)
     base = modeling_utils.PreTrainedModel
     stock_init, stock_set = base.post_init, base.set_attn_implementation
+    stock_load, stock_save = base.from_pretrained.__func__, base.save_pretrained
 
     @functools.wraps(stock_init)
     def post_init(model: Any) -> None:
@@ -46,7 +48,20 @@ def install(modeling_utils: ModuleType) -> None:
         if _loses_mca(model):
             warnings.warn(f"MCA is configured, but only {NAME} applies it", stacklevel=2)
 
+    @functools.wraps(stock_load)
+    def from_pretrained(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        loaded = stock_load(cls, *args, **kwargs)
+        note_location((loaded[0] if isinstance(loaded, tuple) else loaded).name_or_path, kwargs)
+        return loaded
+
+    @functools.wraps(stock_save)
+    def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
+        if hasattr(model, "tvai_roles") and settings_of(model.config).instruction_start is None:
+            user_markers(model.config)
+        return stock_save(model, *args, **kwargs)
+
     base.post_init, base.set_attn_implementation = post_init, set_attn_implementation
+    base.from_pretrained, base.save_pretrained = classmethod(from_pretrained), save_pretrained
 
 
 def _set_up(model: Any) -> None:
