@@ -78,9 +78,10 @@ def test_the_template_is_found_where_the_model_was_and_outlives_the_processor(to
     def logits(model):
         return model(ids, image_mask=ids < 0).logits
 
-    tokenizer.chat_template = VICUNA
     ids = torch.tensor([tokenizer.encode("Be kind and brief. USER: Why? ASSISTANT:")])
-    tokenizer.save_pretrained(tmp_path / "repo/inner")
+    alone = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer.backend_tokenizer)
+    alone.chat_template = VICUNA
+    alone.save_pretrained(tmp_path / "repo/inner")
     for folder in ("repo/inner", "bare"):
         make_model("llama", vocab_size=len(tokenizer)).save_pretrained(tmp_path / folder)
     load("repo", subfolder="inner").save_pretrained(tmp_path / "copy")
