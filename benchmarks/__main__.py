@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import json
 import os
 import platform
 import re
@@ -60,6 +61,9 @@ def main() -> int:
     parser.add_argument(
         "--output", type=Path, help="default: benchmarks/results; none with --quick"
     )
+    parser.add_argument(
+        "--resume", action="store_true", help="keep the cases already in the folder"
+    )
     options = parser.parse_args()
     folder = options.output or (None if options.quick else report.RESULTS)
     transformers.logging.set_verbosity_error()
@@ -75,16 +79,21 @@ def main() -> int:
     failed = False
     for suite in options.suites:
         result: dict[str, Any] = header | {"suite": suite, "cases": {}, "skipped": []}
+        path = folder and folder / f"{report.slug(name)}-{suite}.json"
+        if options.resume and path and path.exists():
+            result["cases"] = json.loads(path.read_bytes())["cases"]
         deadline = time.monotonic() + 60 * options.minutes
         for label, job in jobs(suite, options, device, dtype).items():
+            if label in result["cases"]:
+                continue
             if time.monotonic() > deadline:
                 result["skipped"].append(label)
             else:
                 result["cases"][label] = case = job()
                 failed |= "error" in case["contenders"]["ours"]
                 print(f"\n{suite}: {label}\n{report.details(case, header)}", flush=True)
-            if folder is not None:
-                write_json(folder / f"{report.slug(name)}-{suite}.json", result)
+            if path is not None:
+                write_json(path, result)
         print(f"\n{report.summary(result)}", flush=True)
     if folder is not None:
         report.plot(report.load(folder)[name], folder / f"{report.slug(name)}.png")

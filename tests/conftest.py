@@ -13,6 +13,8 @@ if not torch.cuda.is_available():
 
         check_bounds()
 
+torch.backends.cudnn.allow_tf32 = False  # in the towers' convolutions
+
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 

@@ -10,7 +10,7 @@ from tvai_mca.chunked import dense
 from tvai_mca.chunked.pieces import pieces, rotated_inputs
 from tvai_mca.plan import BOOSTED, FORK, START, STOP, Call, Plan
 
-# Keys are widened to float32 this many elements at a time, which a CPU's cache can hold.
+# Keys are widened or rotated this many elements at a time, which a CPU's cache can hold.
 _PIECE = 2**21
 
 
@@ -44,7 +44,9 @@ def decode(call: Call, sums: Tensor | None) -> Tensor:
     fused = fused and call.softcap is None and blind is None
 
     out = torch.empty_like(call.q)
-    for piece in pieces(call, range(batch), _PIECE // ((n_keys + n_tail) * dim)):
+    copies = call.q.element_size() < 4 or call.cos is not None
+    limit = _PIECE // ((n_keys + n_tail) * dim) if copies else batch * call.k.shape[1]
+    for piece in pieces(call, range(batch), limit):
         q, k, v = rotated_inputs(call, piece)
         keys, values = [k.narrow(2, 0, n_keys)], [v.narrow(2, 0, n_keys)]
         own_bias, own_gain = (None if t is None else piece.of_entries(t) for t in (bias, gain))

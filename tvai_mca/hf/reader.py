@@ -121,7 +121,7 @@ def _with_grids(
         return tokens
     runs = [Run(int(stop - start), flat[start] == 2) for start, stop in bounds]
     grids = iter(family.grids(source.model, runs, source.inputs))
-    offsets_of = functools.cache(lambda grid: grid.offsets(scheme).numpy())
+    offsets_of = functools.cache(lambda grid: grid.offsets(scheme).cpu().numpy())
     advance, offset = np.ones_like(flat), np.zeros_like(flat)
     for (start, stop), run in zip(bounds, runs, strict=True):
         while start < stop:
