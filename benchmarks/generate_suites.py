@@ -42,7 +42,7 @@ def cases(suite: str, device: torch.device, quick: bool) -> list[Case]:
     if device.type == "cuda":
         modes = ((1, False), (16, False), (1, True), (16, True))
         return [Case("LLaVA-7B", "bfloat16", batch, 64, static) for batch, static in modes]
-    sizes = (("bfloat16", 1, 48), ("bfloat16", 1, 256), ("float32", 1, 48), ("float32", 8, 48))
+    sizes = (("bfloat16", 1, 48), ("bfloat16", 1, 256), ("float32", 1, 48))
     return [Case("SmolVLM", *size) for size in sizes]
 
 

@@ -169,7 +169,9 @@ def _compiler_section(path: Path) -> str:
     rows = [
         ["target", "D", "kernel", "shared memory", "registers", "instructions by loop", "spills"]
     ]
-    for r in (r for r in reports if r["loops"]):
+    for r in reports:
+        if not r["loops"] or (r["pass"], r["kernel"]) == ("training", "forward_kernel"):
+            continue
         counts = ", ".join(str(loop["instructions"]) for loop in r["loops"])
         kernel = r["kernel"].removesuffix("_kernel") + (", twin" if r["pass"] == "twin" else "")
         cells = r["target"], r["dim"], kernel, f"{r['shared_bytes'] / 1024:.0f} KiB", r["registers"]
@@ -188,4 +190,6 @@ def page() -> str:
 
 
 if __name__ == "__main__":
+    for name, suites in load(RESULTS).items():
+        plot(suites, RESULTS / f"{slug(name)}.png")
     PAGE.write_text(page(), encoding="utf-8")
