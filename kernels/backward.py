@@ -15,7 +15,7 @@ from tvai_mca.kernels.configs import specify
 from tvai_mca.kernels.launch import launch
 from tvai_mca.kernels.memory import load_tile, store_tile, strided
 from tvai_mca.kernels.rope import Rotary
-from tvai_mca.kernels.schedule import locate, row_span, walk, walk_keys
+from tvai_mca.kernels.schedule import locate, locate_rows, row_span, walk, walk_keys
 from tvai_mca.kernels.score import (
     LOG2_E,
     boost,
@@ -78,10 +78,8 @@ def dq_kernel(
     SPEC: tl.constexpr,
 ):  # fmt: skip
     """Also writes `delta`, for `dkdv_kernel`."""
-    n_tiles = tl.cdiv(n_queries, SPEC.block_m)
-    batch, head, tile = locate(n_tiles, SPEC.heads)
+    batch, head, index = locate_rows(n_queries, SPEC)
     tables = Tables(batch, plan, gains, n_queries, n_slots, gains_stride)
-    index = (n_tiles - 1 - tile) * SPEC.block_m + tl.arange(0, SPEC.block_m)  # longest first
     valid = index < n_queries
     rows = load_rows(tables, index, valid)
 

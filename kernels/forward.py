@@ -9,7 +9,7 @@ from tvai_mca.kernels.configs import specify
 from tvai_mca.kernels.launch import launch
 from tvai_mca.kernels.memory import describable, describe, store_tile, strided
 from tvai_mca.kernels.rope import Rotary, load_rotated, rotate, table
-from tvai_mca.kernels.schedule import locate, walk_keys
+from tvai_mca.kernels.schedule import locate_rows, walk_keys
 from tvai_mca.kernels.score import LOG2_E, score_arguments
 from tvai_mca.kernels.softmax import empty_softmax, finish_softmax
 from tvai_mca.kernels.step import Keys, Queries, attend
@@ -23,10 +23,8 @@ def forward_kernel(
     plan, gains, n_queries, n_slots, gains_stride,
     SPEC: tl.constexpr,
 ):  # fmt: skip
-    n_tiles = tl.cdiv(n_queries, SPEC.block_m)
-    batch, head, tile = locate(n_tiles, SPEC.heads)
+    batch, head, index = locate_rows(n_queries, SPEC)
     tables = Tables(batch, plan, gains, n_queries, n_slots, gains_stride)
-    index = (n_tiles - 1 - tile) * SPEC.block_m + tl.arange(0, SPEC.block_m)  # longest first
     valid = index < n_queries
     rows = load_rows(tables, index, valid)
 

@@ -37,6 +37,14 @@ def locate(n_tiles, HEADS: tl.constexpr):
 
 
 @triton.jit
+def locate_rows(n_queries, SPEC: tl.constexpr):
+    """This program's batch entry, head and rows. The last rows see most, so they start first."""
+    n_tiles = tl.cdiv(n_queries, SPEC.block_m)
+    batch, head, tile = locate(n_tiles, SPEC.heads)
+    return batch, head, (n_tiles - 1 - tile) * SPEC.block_m + tl.arange(0, SPEC.block_m)
+
+
+@triton.jit
 def key_span(start, stop):
     """The slots that any of these rows sees, and that all see. Rows that see none do not count."""
     live = start < stop

@@ -16,18 +16,13 @@ from tests.support.models import (
     assert_matches_two_pass,
     assert_same,
     cache_of,
+    each_method,
     generate,
     oracle,
     ours,
     with_mca,
 )
 from tvai_mca.hf.compat import CACHE
-
-each_method = pytest.mark.parametrize(
-    "method",
-    [BOOST, TVAI, with_mca(BOOST), with_mca(TVAI)],
-    ids=["boost", "contrast", "mca-boost", "mca-contrast"],
-)
 
 
 def continued(batch, sequences, more):

@@ -15,18 +15,13 @@ from tests.support.models import (
     TVAI,
     assert_matches_two_pass,
     assert_same,
+    each_method,
     generate,
     oracle,
     ours,
     with_mca,
 )
 from tvai_mca.hf.contrast import CUT_PENALTY, contrast
-
-each_method = pytest.mark.parametrize(
-    "method",
-    [BOOST, TVAI, with_mca(BOOST), with_mca(TVAI)],
-    ids=["boost", "contrast", "mca-boost", "mca-contrast"],
-)
 
 
 def test_first_token_is_boosted_and_contrasted_on_every_call():

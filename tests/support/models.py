@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 
+import pytest
 import torch
 
 import tvai_mca
@@ -38,6 +39,13 @@ def oracle(family, **text):
 
 def with_mca(method, family="llava"):
     return dataclasses.replace(method, grids=FAMILIES[family][1])
+
+
+each_method = pytest.mark.parametrize(
+    "method",
+    [BOOST, TVAI, with_mca(BOOST), with_mca(TVAI)],
+    ids=["boost", "contrast", "mca-boost", "mca-contrast"],
+)
 
 
 def generate(model, batch, new_tokens=5, **options):

@@ -10,6 +10,7 @@ from tvai_mca.hf.cache import adopt, make_room
 from tvai_mca.hf.families import Family, family_of
 from tvai_mca.hf.history import History, continue_history
 from tvai_mca.hf.observer import observer_of
+from tvai_mca.hf.position_ids import position_ids_for, refuse_packing
 from tvai_mca.hf.reader import Source
 from tvai_mca.hf.rows import Rows
 from tvai_mca.hf.schedule import Generation
@@ -26,7 +27,7 @@ def plan_prefill(
     cache: Any,
     generation: Generation | None,
 ) -> tuple[Step, Rows]:
-    """Plan the pass, record it in the cache, and return the rows for the decoder to run."""
+    """Plan the pass, make room for it in the cache, and return the rows for the decoder to run."""
     config, device, depth = decoder.tvai_config, embeds.device, decoder.config.num_hidden_layers
     family, settings = family_of(config), settings_of(config)
     layers = None if cache is None else adopt(cache, depth)
@@ -51,8 +52,11 @@ def plan_prefill(
     boost_in_place = boosts and ends_prompt and not contrast
 
     if generation is None:
-        _refuse_packing(position_ids, history, past, source)
-    rows, first = Rows(embeds, _position_ids(position_ids, history, new, family).to(device)), past
+        refuse_packing(position_ids, history, past, source)
+    rows, first = (
+        Rows(embeds, position_ids_for(position_ids, history, new, family).to(device)),
+        past,
+    )
     if before is not None and (earlier := before.boosted_before(past)) is not None:
         if generated:
             history = _with_boosted(history, before.boosted_from, earlier.join(rows))
@@ -122,33 +126,6 @@ def _last_rows(tokens: Tokens, twins: Tensor, first: int) -> Tensor:
         return last - first
     twin = tokens.length + (twins == last).int().argmax(dim=1, keepdim=True)
     return torch.cat([last, twin], dim=1) - first
-
-
-def _position_ids(given: Tensor | None, history: History, new: range, family: Family) -> Tensor:
-    batch = len(history.tokens.ids)
-    if history.scheme != "raster":
-        return history.tokens.positions()[:, new.start :].clamp(min=0)
-    ids = torch.arange(new.start, new.stop, device="cpu") if given is None else given
-    if family.multi_axis:  # a leading fourth axis only serves transformers' masks
-        return (ids[-3:] if ids.ndim == 3 else ids).expand(3, batch, len(new))
-    return ids.expand(batch, len(new))
-
-
-def _refuse_packing(given: Tensor | None, history: History, past: int, source: Source) -> None:
-    """Without a mask, transformers reads a jump in the position ids as the next packed sample."""
-    mca = history.scheme != "raster"
-    if given is not None and given.ndim == 3:
-        given = given[0] if len(given) == 4 else None
-    if given is None or (source.inputs.get("attention_mask") is not None and not mca):
-        return
-    real, steps = history.tokens.real[:, past:], given.cpu().diff()
-    pairs = real[:, 1:] & real[:, :-1]
-    own_steps = history.tokens.positions()[:, past:].diff()
-    if (pairs & (steps != 1)).any() and (pairs & (steps != own_steps)).any():
-        raise ValueError(
-            "tvai_triton does not take packed samples, which these position_ids describe. "
-            + ("MCA sets the positions itself." if mca else "Pad, and pass an attention_mask.")
-        )
 
 
 def _check_blocks(tokens: Tokens, first: int, family: Family) -> None:

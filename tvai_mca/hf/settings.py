@@ -96,8 +96,10 @@ def configure(
 
 def active_config(model: Any) -> Any:
     """The config that holds the settings of a model that runs our attention."""
+    from tvai_mca.hf.compat import implementation  # which imports transformers
+
     for module in model.modules():
-        if hasattr(module, "tvai_config") and module.config._attn_implementation == NAME:
+        if hasattr(module, "tvai_config") and implementation(module.config) == NAME:
             return module.tvai_config
     raise ValueError(
         f"{type(model).__name__} does not run our attention. It needs a Llama-style decoder, and "
