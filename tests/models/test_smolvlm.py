@@ -33,6 +33,8 @@ def model(loaded):
 
 def expected_case(model, index):
     """Configure the model for one recorded case, and return its inputs and its results."""
+    if not transformers.utils.is_torchvision_greater_or_equal("0.27"):
+        pytest.skip("the record needs Lanczos resizing, which came with torchvision 0.27")
     record = json.loads((smolvlm.DATA / "smolvlm_expected.json").read_bytes())
     case = record["cases"][index]
     tvai_mca.configure(model, **case["settings"])
