@@ -18,7 +18,10 @@ from tvai_mca.hf.settings import Settings, configure
 def load(options: Namespace, device: torch.device) -> tuple[Assistant, Settings]:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    assistant = Assistant(options.model, options.dtype, device, options.tiles)
+    try:
+        assistant = Assistant(options.model, options.dtype, device, options.tiles)
+    except OSError as error:
+        raise OSError(f"cannot load the model {options.model}: {error}") from None
     given = {field.name: getattr(options, field.name) for field in dataclasses.fields(Settings)}
     changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     return assistant, configure(assistant.model, preset=options.preset, **changes)
