@@ -164,6 +164,15 @@ def test_caches_pass_to_and_from_stock_attention():
         assert_same(second, generate(reader, turn))
 
 
+def test_a_prefix_that_ends_in_an_image_is_refused_where_layers_add_features():
+    model, batch = ours("qwen3_vl"), make_batch("qwen3_vl", "2I4")
+    per_token = without_pictures(batch)
+    prefix = batch | {name: value[:, :9] for name, value in per_token.items()}
+    cache = cache_of(model(**prefix, use_cache=True))
+    with pytest.raises(ValueError, match="prefix that ends with text"):
+        generate(model, per_token, **{CACHE: cache})
+
+
 def test_a_cache_that_cannot_be_continued_is_refused():
     model, batch = ours("llava"), make_batch("llava", "2I4")
     more = batch["input_ids"][:, -2:]

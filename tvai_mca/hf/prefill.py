@@ -63,6 +63,9 @@ def plan_prefill(
         else:
             rows, first = earlier.join(rows), before.boosted_from
     _check_blocks(tokens, first, family)
+    if family.token_mask is not None and tokens.image[:, first:past].any():
+        # Running an image token again would need the features that the decoder added to it.
+        raise ValueError("this model needs a cached prefix that ends with text")
 
     window = getattr(decoder.config, "sliding_window", None) or None
 
