@@ -5,18 +5,19 @@ import itertools
 from collections.abc import Mapping
 
 from tvai_mca.eval.coco import draw
+from tvai_mca.hf.presets import PAPER_LAYERS, scale_layers
 from tvai_mca.hf.settings import Settings
 
 _ALPHAS = (0.0, 0.1, 0.2, 0.35, 0.5, 0.93)
 _BETAS = (0.0, 0.2, 0.35, 0.5, 0.7)
 _GAMMAS = (1.0, 1.1, 1.2, 1.4)
 # In 32nds of the depth: the paper's text range, its image range, and nearly all layers.
-_RANGES = ((5, 21), (10, 31), (2, 32))
+_RANGES = (*PAPER_LAYERS.values(), (2, 32))
 
 
 def candidates(start: Settings, depth: int, count: int, seed: int) -> list[Settings]:
     """A random sample of the grid, with `start`'s other settings."""
-    ranges = [tuple(range(round(a * depth / 32), round(b * depth / 32))) for a, b in _RANGES]
+    ranges = [tuple(scale_layers(bounds, depth)) for bounds in _RANGES]
     grid = {
         (alpha, beta, gamma, text if alpha else (), image if beta else ())
         for alpha, beta, gamma, text, image in itertools.product(

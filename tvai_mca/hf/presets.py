@@ -17,17 +17,19 @@ PRESETS = {
 }
 
 _PAPER_DEPTH = 32
-_PAPER_LAYERS = {"text_layers": (5, 21), "image_layers": (10, 31)}
+PAPER_LAYERS = {"text_layers": (5, 21), "image_layers": (10, 31)}
 _LARGEST_VICUNA_VOCABULARY = 33_000
+
+
+def scale_layers(bounds: tuple[int, int], depth: int) -> range:
+    """A half-open range of the paper's 32 layers, in a model of `depth`."""
+    return range(*(round(bound * depth / _PAPER_DEPTH) for bound in bounds))
 
 
 def preset_settings(name: str, config: Any) -> dict[str, Any]:
     """A preset's strengths, with the paper's layer ranges scaled to the model's depth."""
-    ratio = config.get_text_config().num_hidden_layers / _PAPER_DEPTH
-    layers = {
-        field: range(round(start * ratio), round(stop * ratio))
-        for field, (start, stop) in _PAPER_LAYERS.items()
-    }
+    depth = config.get_text_config().num_hidden_layers
+    layers = {field: scale_layers(bounds, depth) for field, bounds in PAPER_LAYERS.items()}
     return dict(zip(("alpha", "beta", "gamma"), PRESETS[name], strict=True)) | layers
 
 
