@@ -16,7 +16,7 @@ from typing import Any
 import torch
 import transformers
 
-from benchmarks import cases, generate_suites, operator_suites, peers, report, timing
+from tvai_mca.benchmarks import cases, generate_suites, operator_suites, peers, report, timing
 from tvai_mca.eval.results import versions, write_json
 
 SUITES = (*cases.SUITES, *generate_suites.SUITES)

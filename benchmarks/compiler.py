@@ -25,8 +25,8 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
 
 import tvai_mca
-from benchmarks.plain_kernel import launch_plain
 from tvai_mca import ops
+from tvai_mca.benchmarks.plain_kernel import launch_plain
 from tvai_mca.kernels import backend, configs
 from tvai_mca.plan import Call
 

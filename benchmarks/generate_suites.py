@@ -11,8 +11,8 @@ import torch
 import transformers
 
 import tvai_mca
-from benchmarks import timing, tiny_models, two_pass
-from benchmarks.operator_suites import describe
+from tvai_mca.benchmarks import timing, tiny_models, two_pass
+from tvai_mca.benchmarks.operator_suites import describe
 from tvai_mca.hf.compat import CACHE
 
 SUITES = ("generate", "families")

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks import timing
-from benchmarks.cases import Problem
-from benchmarks.peers import Contender, Runner, make_layout
+from tvai_mca.benchmarks import timing
+from tvai_mca.benchmarks.cases import Problem
+from tvai_mca.benchmarks.peers import Contender, Runner, make_layout
 from tvai_mca.reference import dense_attention
 
 # A model plans once for this many calls.

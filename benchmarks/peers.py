@@ -16,8 +16,8 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
 import tvai_mca
-from benchmarks.cases import ALPHA, BETA, Problem
 from tvai_mca import ops
+from tvai_mca.benchmarks.cases import ALPHA, BETA, Problem
 from tvai_mca.plan import Call, make_rows
 
 Runner = Callable[[], Tensor]

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-RESULTS = Path(__file__).with_name("results")
-PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
+RESULTS = Path(__file__).resolve().with_name("results")
+PAGE = Path(__file__).resolve().parents[1] / "docs" / "performance.md"
 MARKER = "<!-- python -m benchmarks.report writes everything below -->\n"
 _TITLES = {
     "generate": "Whole `generate`",

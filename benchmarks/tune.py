@@ -17,10 +17,10 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import compiler, timing
-from benchmarks.cases import Case, Problem
-from benchmarks.operator_suites import as_job, check
-from benchmarks.peers import ours
+from tvai_mca.benchmarks import compiler, timing
+from tvai_mca.benchmarks.cases import Case, Problem
+from tvai_mca.benchmarks.operator_suites import as_job, check
+from tvai_mca.benchmarks.peers import ours
 from tvai_mca.kernels import configs
 from tvai_mca.kernels.configs import Tiles
 

@@ -5,8 +5,8 @@ import json
 import pytest
 import torch
 
-from benchmarks import cases, operator_suites, peers, report
 from tests.support.devices import DEVICE, needs_triton
+from tvai_mca.benchmarks import cases, operator_suites, peers, report
 
 
 def problem(suite, dtype=torch.float32):
@@ -31,7 +31,7 @@ def test_a_wrong_or_failing_peer_is_reported_and_never_timed(suite):
 
 @needs_triton
 def test_the_tuner_checks_a_candidate_and_writes_a_table_that_loads(tmp_path):
-    from benchmarks import tune
+    from tvai_mca.benchmarks import tune
     from tvai_mca.kernels import configs
 
     key = f"{configs.gpu(torch.device(DEVICE)).kind.replace('interpreter', 'sm90')} decode 64"

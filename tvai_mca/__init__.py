@@ -6,6 +6,7 @@ from tvai_mca.interface import attention
 from tvai_mca.layout import Layout
 from tvai_mca.positions import grid_positions
 
+__version__ = "0.2.0"
 __all__ = [
     "Family",
     "Grid",

@@ -6,8 +6,8 @@ import pytest
 import skimage.data
 from PIL import Image
 
-from benchmarks.tiny_models import make_model
 from tests.support import smolvlm
+from tvai_mca.benchmarks.tiny_models import make_model
 from tvai_mca.cli import main
 
 SYNONYMS = """person, man, woman, baby, adult, passenger

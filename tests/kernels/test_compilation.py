@@ -24,7 +24,7 @@ def run(*arguments):
 
 
 def compile_kernels(target, dims, features, dtype="bfloat16"):
-    from benchmarks.compiler import TARGETS
+    from tvai_mca.benchmarks.compiler import TARGETS
 
     options = f"--targets {target} --dims {dims} --features {features} --dtypes {dtype} --json"
     reports = list(map(json.loads, run("-m", "benchmarks.compiler", *options.split()).splitlines()))
@@ -64,7 +64,7 @@ def test_everything_on_fits_shared_memory(target, dims, dtype):
 def test_lengths_spans_and_gains_cause_no_compilation():
     program = """
 import torch, tvai_mca
-from benchmarks.compiler import compile_only
+from tvai_mca.benchmarks.compiler import compile_only
 
 def call(n_queries, n_keys):
     q, k = (torch.zeros(1, 4, n, 64, dtype=torch.float16) for n in (n_queries, n_keys))
@@ -84,7 +84,7 @@ print(*sorted(kernel.name for kernel in set(kernels)))
 def test_a_repeated_launch_gets_the_kernel_that_triton_would_pick():
     program = """
 import functools, torch, triton
-from benchmarks.compiler import compile_only
+from tvai_mca.benchmarks.compiler import compile_only
 from tvai_mca.kernels.rope import rotate
 
 class Launched:
@@ -120,8 +120,8 @@ def test_the_unmasked_loop_is_as_short_as_a_plain_kernels():
 
 def test_the_tuner_drops_tiles_that_do_not_fit_and_compiles_tma():
     program = """
-from benchmarks.cases import Case
-from benchmarks.tune import Tiles, static_cost
+from tvai_mca.benchmarks.cases import Case
+from tvai_mca.benchmarks.tune import Tiles, static_cost
 
 cases = [Case("prefill", "llava", 1, 8)]
 print(static_cost("sm89", "sm89 forward 128", Tiles(64, 128, 8, 3), cases))

@@ -7,7 +7,6 @@ import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks.tiny_models import IMAGE, make_batch, make_model
 from tests.support.devices import DEVICE, needs_gpu
 from tests.support.models import (
     BOOST,
@@ -22,6 +21,7 @@ from tests.support.models import (
     ours,
     with_mca,
 )
+from tvai_mca.benchmarks.tiny_models import IMAGE, make_batch, make_model
 from tvai_mca.hf.compat import CACHE
 
 

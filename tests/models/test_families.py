@@ -4,8 +4,6 @@ import pytest
 import torch
 
 import tvai_mca
-from benchmarks.tiny_models import FAMILIES, GRID_FAMILIES, IMAGE, VIDEO, make_batch, make_model
-from benchmarks.two_pass import TwoPass
 from tests.support.devices import DEVICE, each_backend
 from tests.support.models import (
     BOOST,
@@ -18,6 +16,15 @@ from tests.support.models import (
     ours,
     with_mca,
 )
+from tvai_mca.benchmarks.tiny_models import (
+    FAMILIES,
+    GRID_FAMILIES,
+    IMAGE,
+    VIDEO,
+    make_batch,
+    make_model,
+)
+from tvai_mca.benchmarks.two_pass import TwoPass
 from tvai_mca.hf import families
 
 each_family = pytest.mark.parametrize("family", FAMILIES)

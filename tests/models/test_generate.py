@@ -7,8 +7,6 @@ import pytest
 import torch
 import transformers
 
-from benchmarks.tiny_models import make_batch, make_model
-from benchmarks.two_pass import TwoPass
 from tests.support.devices import each_backend
 from tests.support.models import (
     BOOST,
@@ -21,6 +19,8 @@ from tests.support.models import (
     ours,
     with_mca,
 )
+from tvai_mca.benchmarks.tiny_models import make_batch, make_model
+from tvai_mca.benchmarks.two_pass import TwoPass
 from tvai_mca.hf.contrast import CUT_PENALTY, contrast
 
 

@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from benchmarks.tiny_models import DEPTH, IMAGE, make_batch
-from benchmarks.two_pass import TwoPass
 from tests.support.devices import each_backend
 from tests.support.models import BOOST, OFF, TVAI, assert_same, generate, oracle, ours, with_mca
 from tvai_mca import lens
+from tvai_mca.benchmarks.tiny_models import DEPTH, IMAGE, make_batch
+from tvai_mca.benchmarks.two_pass import TwoPass
 
 
 @each_backend

@@ -5,9 +5,9 @@ import functools
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks.tiny_models import FAMILIES, GRID_FAMILIES, make_batch
-from benchmarks.two_pass import Method
 from tests.support.models import apply, assert_matches_two_pass, assert_same, generate, oracle, ours
+from tvai_mca.benchmarks.tiny_models import FAMILIES, GRID_FAMILIES, make_batch
+from tvai_mca.benchmarks.two_pass import Method
 
 gains = st.sampled_from([0.0, 0.3, 1.0, -0.5])
 layers = st.sets(st.integers(0, 2)).map(tuple)

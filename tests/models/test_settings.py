@@ -10,9 +10,9 @@ import torch
 import transformers
 
 import tvai_mca
-from benchmarks.tiny_models import make_batch, make_config, make_model
 from tests.support.devices import DEVICE
 from tests.support.models import NAME, TVAI, ours, with_mca
+from tvai_mca.benchmarks.tiny_models import make_batch, make_config, make_model
 from tvai_mca.hf.settings import settings_of
 
 Auto = transformers.AutoModelForImageTextToText

@@ -12,7 +12,6 @@ import torch
 import transformers
 
 import tvai_mca
-from benchmarks.tiny_models import DEPTH, IMAGE, make_batch, make_model
 from tests.support.devices import DEVICE
 from tests.support.models import (
     NAME,
@@ -28,6 +27,7 @@ from tests.support.models import (
     with_mca,
 )
 from tvai_mca import ops
+from tvai_mca.benchmarks.tiny_models import DEPTH, IMAGE, make_batch, make_model
 from tvai_mca.hf import families
 from tvai_mca.hf.compat import CACHE
 

@@ -9,10 +9,10 @@ import transformers
 from PIL import Image
 
 import tvai_mca
-from benchmarks import two_pass
 from tests.support import smolvlm
 from tests.support.devices import DEVICE, needs_triton
 from tests.support.models import assert_matches_two_pass, generate
+from tvai_mca.benchmarks import two_pass
 from tvai_mca.hf.presets import PRESETS
 
 pytestmark = pytest.mark.xdist_group("smolvlm")

@@ -7,9 +7,9 @@ import torch
 import transformers
 
 import tvai_mca
-from benchmarks.tiny_models import make_model
 from tests.support import smolvlm
 from tests.support.models import NAME
+from tvai_mca.benchmarks.tiny_models import make_model
 from tvai_mca.hf.template import find_marker, markers_of
 
 

@@ -8,11 +8,11 @@ import pytest
 import torch
 import transformers
 
-from benchmarks import two_pass
-from benchmarks.tiny_models import IMAGE, PAD, make_batch, make_model
-from benchmarks.two_pass import TwoPass
 from tests.support.devices import DEVICE, each_backend
 from tests.support.models import OFF, TVAI, ours, with_mca
+from tvai_mca.benchmarks import two_pass
+from tvai_mca.benchmarks.tiny_models import IMAGE, PAD, make_batch, make_model
+from tvai_mca.benchmarks.two_pass import TwoPass
 
 PROMPTS = [("3I5", "9", "1I2I3"), ("I7", "6I2", "4"), ("2I9", "5", "8I1")]
 

@@ -6,10 +6,10 @@ import accelerate
 import torch
 import transformers
 
-from benchmarks import two_pass
-from benchmarks.tiny_models import make_batch, make_model
 from tests.models.test_training import PROMPTS, dense_mask_loss, gradients, labelled
 from tests.support.models import TVAI, assert_matches_two_pass, generate, oracle, ours, with_mca
+from tvai_mca.benchmarks import two_pass
+from tvai_mca.benchmarks.tiny_models import make_batch, make_model
 
 unused = accelerate.DistributedDataParallelKwargs(find_unused_parameters=True)
 accelerator = accelerate.Accelerator(cpu=True, kwargs_handlers=[unused])

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import tvai_mca
-from benchmarks import two_pass
-from benchmarks.tiny_models import FAMILIES, make_model
-from benchmarks.two_pass import Method
+from tvai_mca.benchmarks import two_pass
+from tvai_mca.benchmarks.tiny_models import FAMILIES, make_model
+from tvai_mca.benchmarks.two_pass import Method
 from tvai_mca.hf.compat import CACHE
 
 NAME = "tvai_triton"

@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from tvai_mca import __version__
 from tvai_mca.eval.captions import PROMPT
 from tvai_mca.eval.question_files import NEGATIVES
 from tvai_mca.eval.questions import RULES
@@ -16,6 +17,7 @@ Parser = argparse.ArgumentParser
 
 def make_parser() -> Parser:
     parser = Parser(prog="tvai-mca", description="Try and measure TVAI and MCA on a model.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def add(group: argparse._SubParsersAction, name: str, module: str, about: str) -> Parser:
