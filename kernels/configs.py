@@ -1,8 +1,8 @@
-"""Tile sizes by GPU class, and the compile-time description of a launch. Nothing is tuned here."""
+"""The compile-time description of a launch, from its tensors and its card."""
 
+import contextlib
 import functools
-import json
-from pathlib import Path
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -11,27 +11,9 @@ import triton.language as tl
 from torch import Tensor
 
 from tvai_mca.kernels.memory import alignment
+from tvai_mca.kernels.tiles import SHIPPED, Tiles, load_tuned
 
 MAX_SPLITS = 64
-
-
-class Tiles(NamedTuple):
-    """Queries and keys per tile, warps per program, and depth of the load pipeline.
-
-    With `tma`, the forward kernel loads keys and values by tensor descriptor where it can.
-    """
-
-    block_m: int
-    block_n: int
-    warps: int
-    stages: int
-    tma: bool = False
-
-    def count_m(self, n_queries: int) -> int:
-        return -(-n_queries // self.block_m)
-
-    def count_n(self, n_keys: int) -> int:
-        return -(-n_keys // self.block_n)
 
 
 class Spec(NamedTuple):
@@ -51,22 +33,29 @@ class Spec(NamedTuple):
 
 
 class Gpu(NamedTuple):
-    """A kind in `TABLE`, and the number of multiprocessors."""
+    """A class of cards, the number of multiprocessors, and the name that tuned tiles go by."""
 
     kind: str
     processors: int
+    name: str = ""
+
+    def key(self, kernel: str, dim: int) -> str:
+        """The entry of the tile tables for a kernel and a head size."""
+        kind = "sm90" if self.kind == "interpreter" else self.kind
+        return f"{kind} {kernel} {max(64, triton.next_power_of_2(dim))}"
 
 
-# 16-bit tiles by "kind kernel head-size", as `python -m benchmarks.tune` writes them.
-TABLE_PATH = Path(__file__).with_name("tiles.json")
-TABLE = {key: Tiles(**fields) for key, fields in json.loads(TABLE_PATH.read_bytes()).items()}
-# Exact float32 products do not run on tensor cores, and small tiles suit them on every card.
+_on_trial: dict[str, Tiles] = {}
+# Exact float32 products do not run on tensor cores, nor does anything before sm_80. Small tiles
+# suit such products on every card.
 _FLOAT32_TILES = (Tiles(32, 32, 4, 2), Tiles(32, 16, 4, 2), Tiles(16, 16, 4, 1))
 _ROTATE_TILES = (Tiles(64, 0, 4, 1), Tiles(32, 0, 4, 1), Tiles(16, 0, 4, 1))
 
 
 def gpu_kind(capability: tuple[int, int]) -> str:
-    """The class of an NVIDIA card. "sm89" needs 99 KB of shared memory, which all others have."""
+    """The class of an NVIDIA card. "sm89" needs 99 KB of shared memory, as later cards have."""
+    if capability < (8, 0):
+        return "sm75"
     return {(8, 0): "sm80", (9, 0): "sm90", (10, 0): "sm100", (10, 3): "sm100"}.get(
         capability, "sm89"
     )
@@ -75,10 +64,10 @@ def gpu_kind(capability: tuple[int, int]) -> str:
 @functools.cache
 def gpu(device: torch.device) -> Gpu:
     if device.type != "cuda":
-        return Gpu("interpreter", 4)
+        return Gpu("interpreter", 4, "interpreter")
     card = torch.cuda.get_device_properties(device)
     kind = "amd" if torch.version.hip else gpu_kind((card.major, card.minor))
-    return Gpu(kind, card.multi_processor_count)
+    return Gpu(kind, card.multi_processor_count, card.name)
 
 
 def count_splits(device: torch.device, programs: int, key_tiles: int) -> int:
@@ -101,16 +90,16 @@ def specify(
     rotary_dim = 0 if cos is None else cos.shape[2]
     align = alignment(dim, q, k, *others, cos, sin)
     packed = n_queries * group if kernel == "decode" else 0
-    kind = gpu(q.device).kind
+    card = gpu(q.device)
     return _specify(
-        kernel, kind, q.dtype, heads, group, dim, rotary_dim, align, packed > 16, allow_tma
+        kernel, card, q.dtype, heads, group, dim, rotary_dim, align, packed > 16, allow_tma
     )
 
 
 @functools.cache
 def _specify(
     kernel: str,
-    kind: str,
+    card: Gpu,
     dtype: torch.dtype,
     heads: int,
     group: int,
@@ -121,22 +110,37 @@ def _specify(
     allow_tma: bool,
 ) -> tuple[Spec, Tiles]:
     block_d = max(16, triton.next_power_of_2(dim))
-    if kernel == "rotate" or dtype == torch.float32:
+    if kernel == "rotate" or dtype == torch.float32 or card.kind == "sm75":
         choices = _ROTATE_TILES if kernel == "rotate" else _FLOAT32_TILES
         tiles = choices[(block_d > 64) + (block_d > 128)]
     else:
-        tiles = TABLE[f"{'sm90' if kind == 'interpreter' else kind} {kernel} {max(64, block_d)}"]
+        tiles = tiles_of(card, card.key(kernel, dim))
         tiles = tiles._replace(tma=tiles.tma and allow_tma)
     if kernel == "decode":
         tiles = tiles._replace(block_m=32 if many_rows and block_d <= 128 else 16)
-        if rotary_dim:  # each stage also holds cos, sin and the keys' other halves
-            tiles = tiles._replace(block_n=max(16, tiles.block_n // 2), stages=min(tiles.stages, 2))
+    # Under RoPE each stage holds more: cos, sin and the keys' other halves, or the backward rests.
+    if rotary_dim and kernel in ("decode", "dq", "dkdv"):
+        tiles = tiles._replace(block_n=max(16, tiles.block_n // 2), stages=min(tiles.stages, 2))
     fields = heads, group, dim, rotary_dim, align, tiles.block_m, tiles.block_n, block_d
-    has_ptx = kind not in ("amd", "interpreter")
+    has_ptx = card.kind not in ("amd", "interpreter")
     return Spec(*map(tl.constexpr, (*fields, tiles.stages, tiles.tma, has_ptx))), tiles
 
 
-def set_tiles(key: str, tiles: Tiles) -> None:
-    """Change an entry of `TABLE` in this process."""
-    TABLE[key] = tiles
+def tiles_of(card: Gpu, key: str) -> Tiles:
+    """The tiles that the tuner is trying, or else its winner on this card, or else ours."""
+    return _on_trial.get(key) or _tuned(card.name).get(key) or SHIPPED[key]
+
+
+_tuned = functools.cache(load_tuned)
+
+
+@contextlib.contextmanager
+def trying(key: str, tiles: Tiles) -> Iterator[None]:
+    """Use other tiles for one entry, in every thread of this process."""
+    _on_trial[key] = tiles
     _specify.cache_clear()
+    try:
+        yield
+    finally:
+        del _on_trial[key]
+        _specify.cache_clear()

@@ -15,7 +15,7 @@ from tvai_mca.kernels.memory import store_tile, strided
 from tvai_mca.kernels.rope import Rotary, load_rotated, table
 from tvai_mca.kernels.schedule import key_span, stages
 from tvai_mca.kernels.score import LOG2_E, score_arguments
-from tvai_mca.kernels.softmax import LOWEST, Softmax, empty_softmax, finish_softmax
+from tvai_mca.kernels.softmax import LOWEST, Softmax, empty_softmax, finish_softmax, weigh
 from tvai_mca.kernels.step import LABEL_COLUMNS, Keys, Queries, attend, attend_and_sum
 from tvai_mca.kernels.tables import SIZES, Rows, Tables, load_forks, load_rows, table_arguments
 from tvai_mca.plan import SUMMED_LABELS, Call
@@ -67,10 +67,10 @@ def decode_kernel(
     state = states[0] if SUM else states
     row = (batch.to(tl.int64) * SPEC.heads + head) * n_queries + index
     if partials is None:
-        out_tile, _ = finish_softmax(state, rows.start < rows.stop)
+        out_tile = finish_softmax(state, rows.start < rows.stop)
         store_tile(out, batch, head, index, valid, out_tile, SPEC)
         if SUM:
-            shares, _ = finish_softmax(states[1], rows.start < rows.stop)
+            shares = finish_softmax(states[1], rows.start < rows.stop)
             _store_sums(sums + row * _SUMMED, shares, valid)
     else:
         record = partials + (row * n_splits + split) * (SPEC.block_d + _EXTRA)
@@ -105,7 +105,7 @@ def _attend_run(state, context, span, first, count, SUM: tl.constexpr, SPEC: tl.
 
 
 @triton.jit(do_not_specialize=["n_queries", "n_splits"])
-def merge_kernel(out, sums, partials, n_queries, n_splits, SPEC: tl.constexpr):
+def merge_kernel(out, sums, partials, scale, n_queries, n_splits, SPEC: tl.constexpr):
     row = tl.program_id(0)
     splits = tl.arange(0, _MAX_SPLITS)
     valid = splits < n_splits
@@ -115,17 +115,17 @@ def merge_kernel(out, sums, partials, n_queries, n_splits, SPEC: tl.constexpr):
     totals = tl.load(record + SPEC.block_d + _TOTAL, valid, other=0.0)
 
     peak = tl.max(peaks, axis=0, keep_dims=True)
-    decay = tl.exp2(peaks - peak)
+    decay = weigh(peaks, peak, scale * LOG2_E)
     total = tl.sum(totals * decay, axis=0, keep_dims=True)
     merged = Softmax(peak, total, tl.sum(values * decay[:, None], axis=0, keep_dims=True))
-    out_tile, _ = finish_softmax(merged, total != 0)
+    out_tile = finish_softmax(merged, total != 0)
     query, head = row % n_queries + tl.arange(0, 1), row // n_queries
     store_tile(out, head // SPEC.heads, head % SPEC.heads, query, query >= 0, out_tile, SPEC)
     if sums is not None:
         labels = tl.arange(0, _SUMMED)[None, :]
         parts = tl.load(record[:, None] + SPEC.block_d + labels, valid[:, None], other=0.0)
         merged_sums = Softmax(peak, total, tl.sum(parts * decay[:, None], axis=0, keep_dims=True))
-        shares, _ = finish_softmax(merged_sums, total != 0)
+        shares = finish_softmax(merged_sums, total != 0)
         tl.store(sums + row.to(tl.int64) * _SUMMED + labels, shares)
 
 
@@ -150,5 +150,8 @@ def decode(call: Call, sums: Tensor | None) -> Tensor:
         *table_arguments(call.plan, call.gains),
     )  # fmt: skip
     if n_splits > 1:
-        launch(merge_kernel, (n_rows,), spec, tiles, target, sums, partials, n_queries, n_splits)
+        launch(
+            merge_kernel, (n_rows,), spec, tiles,
+            target, sums, partials, call.scale, n_queries, n_splits,
+        )  # fmt: skip
     return out

@@ -11,9 +11,10 @@ from tvai_mca.kernels.memory import describable, describe, store_tile, strided
 from tvai_mca.kernels.rope import Rotary, load_rotated, rotate, table
 from tvai_mca.kernels.schedule import locate_rows, walk_keys
 from tvai_mca.kernels.score import LOG2_E, score_arguments
-from tvai_mca.kernels.softmax import empty_softmax, finish_softmax
+from tvai_mca.kernels.softmax import empty_softmax, finish_softmax, gave_up, log_sum_exp
 from tvai_mca.kernels.step import Keys, Queries, attend
 from tvai_mca.kernels.tables import SIZES, Tables, load_rows, row_statistic, table_arguments
+from tvai_mca.kernels.vendor import vendor_prefill
 from tvai_mca.plan import Call
 
 
@@ -27,18 +28,18 @@ def forward_kernel(
     tables = Tables(batch, plan, gains, n_queries, n_slots, gains_stride)
     valid = index < n_queries
     rows = load_rows(tables, index, valid)
+    live = rows.start < rows.stop
 
     rotary = Rotary(cos, sin, n_keys - n_queries)
-    q_tile = load_rotated(q, batch, head, rows.query, valid, rotary, SPEC)
+    q_tile = load_rotated(q, batch, head, rows.query, live, rotary, SPEC)
     queries = Queries(q_tile, rows, scale * LOG2_E, cap)
     keys = Keys(k, v, head // SPEC.group, tables, Rotary(None, None, 0), None)
-    state = walk_keys(
-        attend, empty_softmax(SPEC.block_d, SPEC), (queries, keys), tables, rows, SPEC
-    )
+    state = empty_softmax(SPEC.block_d, SPEC)
+    state = walk_keys(attend, gave_up, state, (queries, keys), tables, rows, SPEC)
 
-    out_tile, row_lse = finish_softmax(state, rows.start < rows.stop)
-    store_tile(out, batch, head, rows.query, valid, out_tile, SPEC)
+    store_tile(out, batch, head, rows.query, valid, finish_softmax(state, live), SPEC)
     if lse is not None:
+        row_lse = log_sum_exp(state, live, queries.scale)
         tl.store(row_statistic(lse, tables, head, index, SPEC), row_lse, valid)
 
 
@@ -51,6 +52,9 @@ def prefill(call: Call, lse: Tensor | None) -> Tensor:
     out = torch.empty_like(q)
     allow_tma = call.plan.key_order is None and describable(k) and describable(v)
     spec, tiles = specify("forward", q, k, v, out, cos=cos, sin=sin, allow_tma=allow_tma)
+    if lse is None and 0 < tiles.vendor_from <= n_queries:  # noqa: SIM102
+        if (by_vendor := vendor_prefill(call)) is not None:
+            return by_vendor
     keys = (
         describe(x, tiles.block_n, spec.block_d.value) if tiles.tma else strided(x) for x in (k, v)
     )

@@ -8,8 +8,9 @@ from typing import Any
 
 from torch import Tensor
 
-from tvai_mca.kernels.configs import Spec, Tiles
+from tvai_mca.kernels.configs import Spec
 from tvai_mca.kernels.memory import Strided
+from tvai_mca.kernels.tiles import Tiles
 from tvai_mca.plan import Plan
 
 # Strides change with the length, so keys keep coming while the kernels stay the same.

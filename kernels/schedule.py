@@ -56,9 +56,13 @@ def key_span(start, stop):
 
 @triton.jit
 def row_span(tables, first_slot, last_slot):
-    """The rows that see any of slots [first_slot, last_slot), and those that see all, unboosted."""
+    """The rows that see any of slots [first_slot, last_slot), and those that see all, unboosted.
+
+    Also returns the first and the end of the slots that those rows see.
+    """
     never, zero = tl.full((), _NEVER, tl.int32), tl.zeros((), tl.int32)
     first, last, full_first, full_last, n_full = never, zero, never, zero, zero
+    seen_start, seen_stop = never, zero
     for base in range(0, tables.n_queries, _SCAN):
         index = base + tl.arange(0, _SCAN)
         rows = load_rows(tables, index, index < tables.n_queries)
@@ -68,12 +72,13 @@ def row_span(tables, first_slot, last_slot):
         last = tl.maximum(last, tl.max(tl.where(some, index + 1, 0)))
         full_first = tl.minimum(full_first, tl.min(tl.where(full, index, _NEVER)))
         full_last = tl.maximum(full_last, tl.max(tl.where(full, index + 1, 0)))
+        seen_start = tl.minimum(seen_start, tl.min(tl.where(some, rows.start, _NEVER)))
+        seen_stop = tl.maximum(seen_stop, tl.max(tl.where(some, rows.stop, 0)))
         n_full += tl.sum(full.to(tl.int32))
     first = tl.minimum(first, last)
     unbroken = n_full == full_last - full_first
-    return Span(
-        first, last, tl.where(unbroken, full_first, first), tl.where(unbroken, full_last, 0)
-    )
+    full_first, full_last = tl.where(unbroken, full_first, first), tl.where(unbroken, full_last, 0)
+    return Span(first, last, full_first, full_last), seen_start, seen_stop
 
 
 @triton.jit
@@ -97,7 +102,8 @@ def stages(indirect, depth):
 @triton.jit
 def walk(
     STEP: tl.constexpr,
-    state,
+    GAVE_UP: tl.constexpr,
+    start,
     context,
     span,
     BLOCK: tl.constexpr,
@@ -106,17 +112,21 @@ def walk(
     BOOST_EDGE: tl.constexpr,
     SPEC: tl.constexpr,
 ):
-    """Fold `STEP(state, context, first, valid, BOOST, SPEC)` over the tiles of `span`.
+    """Fold `STEP(state, context, first, valid, BOOST, SPEC)` over `span`'s tiles, from `start`.
 
-    Tiles that need no mask run first, in a loop of their own with `valid=None`. Tiles count from
-    the span's start, so left padding costs no masked tile. `INDIRECT` is as in `stages`.
+    Tiles that need no mask run first, in a loop of their own with `valid=None`. If `GAVE_UP(state)`
+    then holds, the masked loop starts over and takes them too. Tiles count from the span's start,
+    so left padding costs no masked tile. `INDIRECT` is as in `stages`.
     """
     n_leading = tl.cdiv(span.full_start - span.start, BLOCK)
     n_full = tl.maximum((span.full_stop - span.start) // BLOCK - n_leading, 0)
-    n_edge = tl.cdiv(span.stop - span.start, BLOCK) - n_full
-    first = span.start + n_leading * BLOCK
+    state, first = start, span.start + n_leading * BLOCK
     for i in tl.range(uniform(n_full, SPEC), num_stages=stages(INDIRECT, SPEC.stages)):
         state = STEP(state, context, first + i * BLOCK, None, BOOST_FULL, SPEC)
+    if GAVE_UP is not None:  # noqa: SIM102
+        if uniform(GAVE_UP(state), SPEC) > 0:
+            state, n_full = start, 0
+    n_edge = tl.cdiv(span.stop - span.start, BLOCK) - n_full
     for i in tl.range(uniform(n_edge, SPEC), num_stages=stages(INDIRECT, SPEC.stages)):
         edge = span.start + tl.where(i < n_leading, i, i + n_full) * BLOCK
         valid = edge + tl.arange(0, BLOCK) < span.stop
@@ -125,14 +135,16 @@ def walk(
 
 
 @triton.jit
-def walk_keys(STEP: tl.constexpr, state, context, tables, rows, SPEC: tl.constexpr):
+def walk_keys(
+    STEP: tl.constexpr, GAVE_UP: tl.constexpr, state, context, tables, rows, SPEC: tl.constexpr
+):
     """Walk the keys that `rows` see. Only a tile that holds a boosted row runs the boost."""
     span = key_span(rows.start, rows.stop)
     SORTED: tl.constexpr = tables.plan.key_order is not None
     if tables.gains is None:
-        state = walk(STEP, state, context, span, SPEC.block_n, SORTED, False, False, SPEC)
+        state = walk(STEP, GAVE_UP, state, context, span, SPEC.block_n, SORTED, False, False, SPEC)
     elif uniform(tl.max(rows.boosted.to(tl.int32)), SPEC) > 0:
-        state = walk(STEP, state, context, span, SPEC.block_n, True, True, True, SPEC)
+        state = walk(STEP, GAVE_UP, state, context, span, SPEC.block_n, True, True, True, SPEC)
     else:
-        state = walk(STEP, state, context, span, SPEC.block_n, SORTED, False, False, SPEC)
+        state = walk(STEP, GAVE_UP, state, context, span, SPEC.block_n, SORTED, False, False, SPEC)
     return state

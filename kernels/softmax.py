@@ -1,4 +1,4 @@
-"""Online softmax in base 2."""
+"""Online softmax in base 2. Scores are unscaled, and `scale` includes log2(e)."""
 
 from typing import Any, NamedTuple
 
@@ -7,10 +7,12 @@ import triton.language as tl
 
 # Finite, so that a row whose keys so far are all masked gives exp2(-inf) and not NaN.
 LOWEST = tl.constexpr(-3.0e38)
+# Below this, rounding a scaled score moves its weight by far less than 16 bits resolve.
+_FUSABLE = tl.constexpr(1024.0)
 
 
 class Softmax(NamedTuple):
-    """Per row: the largest scaled score, and the sums of weights and weighted values under it."""
+    """Per row: the largest score, and the sums of weights and weighted values under it."""
 
     peak: Any
     total: Any
@@ -24,6 +26,12 @@ def dot(a, b, acc=None):
 
 
 @triton.jit
+def weigh(s, peak, scale):
+    """The weight of `s` against that of `peak`: exactly 1 where they are equal, however large."""
+    return tl.exp2((s - peak) * scale)
+
+
+@triton.jit
 def empty_softmax(WIDTH: tl.constexpr, SPEC: tl.constexpr):
     return Softmax(
         tl.full((SPEC.block_m,), LOWEST, tl.float32),
@@ -33,18 +41,43 @@ def empty_softmax(WIDTH: tl.constexpr, SPEC: tl.constexpr):
 
 
 @triton.jit
-def update_softmax(state, s, v, scale):
-    """Take in a tile of scores and its values. `scale` includes log2(e)."""
-    peak = tl.maximum(state.peak, tl.max(s, axis=1) * scale)
-    weights = tl.exp2(s * scale - peak[:, None])
-    decay = tl.exp2(state.peak - peak)
-    total = state.total * decay + tl.sum(weights, axis=1)
+def update_softmax(state, s, v, scale, MAY_GIVE_UP: tl.constexpr):
+    """Take in a tile of scores and its values.
+
+    `weigh` takes two instructions for each score. One fused multiply-add can stand for both, but it
+    keeps the rounding error of the scaled peak, which overflows 16 bits when scores are huge. With
+    `MAY_GIVE_UP` we take that short cut, and leave a total of NaN in a row that it does not suit.
+    """
+    peak = tl.maximum(state.peak, tl.max(s, axis=1))
+    decay = weigh(state.peak, peak, scale)
+    total = state.total * decay
+    if MAY_GIVE_UP and v.dtype != tl.float32:
+        weights = tl.exp2(s * scale - (peak * scale)[:, None])
+        total = tl.where(tl.abs(peak * scale) < _FUSABLE, total, float("nan"))
+    else:
+        weights = weigh(s, peak[:, None], scale)
+    total += tl.sum(weights, axis=1)
     return Softmax(peak, total, dot(weights.to(v.dtype), v, state.weighted * decay[:, None]))
 
 
 @triton.jit
+def gave_up(state):
+    """Whether `update_softmax` has given up on any row, as 0 or 1."""
+    return tl.max((state.total != state.total).to(tl.int32))
+
+
+@triton.jit
 def finish_softmax(state, live):
-    """The output and log2 of the sum of exponentials. Rows not `live` get 0 and +inf."""
-    total = tl.where(live, state.total, 1.0)
-    out = tl.where(live[:, None], state.weighted * (1.0 / total)[:, None], 0.0)
-    return out, tl.where(live, state.peak + tl.log2(total), float("inf"))
+    """The output. Rows that are not `live` get zeros."""
+    return tl.where(live[:, None], state.weighted * (1.0 / _total(state, live))[:, None], 0.0)
+
+
+@triton.jit
+def log_sum_exp(state, live, scale):
+    """The score against which `weigh` gives weights that sum to 1; +inf in rows not `live`."""
+    return tl.where(live, state.peak + tl.log2(_total(state, live)) / scale, float("inf"))
+
+
+@triton.jit
+def _total(state, live):
+    return tl.where(live, state.total, 1.0)

@@ -41,6 +41,8 @@ def load_keys(keys, first, valid, SPEC: tl.constexpr):
     if SPEC.tma:
         k = load_described(keys.k, batch, keys.head, first, SPEC)
         v = load_described(keys.v, batch, keys.head, first, SPEC)
+        if valid is not None:  # TMA takes no mask, and a weight of zero would not hide a NaN
+            v = tl.where(valid[:, None], v, tl.zeros_like(v))
     else:
         tokens = key_tokens(keys.tables, slots, valid) if keys.fork is None else slots - keys.fork
         k = load_rotated(keys.k, batch, keys.head, tokens, valid, keys.rotary, SPEC)
@@ -70,7 +72,7 @@ def _scores(context, first, valid, BOOST: tl.constexpr, SPEC: tl.constexpr):
 @triton.jit
 def attend(state, context, first, valid, BOOST: tl.constexpr, SPEC: tl.constexpr):
     _, s, v = _scores(context, first, valid, BOOST, SPEC)
-    return update_softmax(state, s, v, context[0].scale)
+    return update_softmax(state, s, v, context[0].scale, valid is None)
 
 
 @triton.jit
@@ -80,5 +82,5 @@ def attend_and_sum(states, context, first, valid, BOOST: tl.constexpr, SPEC: tl.
     slots, s, v = _scores(context, first, valid, BOOST, SPEC)
     labels = key_labels(keys.tables, slots, valid)
     one_hot = tl.where(labels[:, None] == tl.arange(0, LABEL_COLUMNS), 1.0, 0.0).to(v.dtype)
-    state = update_softmax(states[0], s, v, queries.scale)
-    return state, update_softmax(states[1], s, one_hot, queries.scale)
+    state = update_softmax(states[0], s, v, queries.scale, False)
+    return state, update_softmax(states[1], s, one_hot, queries.scale, False)

@@ -2,9 +2,10 @@
 
 import importlib.util
 import os
+import random
 
+import pytest
 import torch
-from hypothesis import settings
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when triton is first imported
@@ -13,11 +14,38 @@ if not torch.cuda.is_available():
 
         check_bounds()
 
+os.environ["TVAI_MCA_CACHE"] = os.devnull  # no tuned tiles of this user's
 torch.backends.cudnn.allow_tf32 = False  # in the towers' convolutions
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
-settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
-settings.register_profile("long", max_examples=1000, deadline=None)
-settings.load_profile("quick")
+
+def pytest_addoption(parser):
+    parser.addoption("--draws", type=int, default=40, help="the cases that each property draws")
+
+
+def pytest_generate_tests(metafunc):
+    if "rng" in metafunc.fixturenames:
+        metafunc.parametrize("rng", range(metafunc.config.getoption("draws")), indirect=True)
+
+
+@pytest.fixture
+def rng(request):
+    """A seeded generator, so that every machine draws the same cases."""
+    return random.Random(request.param)
+
+
+@pytest.fixture
+def tuned_folder(tmp_path, monkeypatch):
+    """An empty folder for tuned tiles, which the kernels read afresh."""
+    from tvai_mca.kernels import configs
+
+    def forget():
+        configs._tuned.cache_clear()
+        configs._specify.cache_clear()
+
+    monkeypatch.setenv("TVAI_MCA_CACHE", str(tmp_path / "tuned"))
+    forget()
+    yield tmp_path / "tuned"
+    forget()

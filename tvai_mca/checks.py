@@ -15,12 +15,17 @@ _KINDS = {
 
 
 def execution_mode(device: torch.device) -> Mode:
-    """Say whether operations run now, are traced, or are captured into a CUDA graph."""
-    if torch.compiler.is_compiling():
+    """Say whether operations run now, are traced without values, or go into a CUDA graph."""
+    if torch.compiler.is_compiling() or device.type == "meta":
         return "compile"
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         return "capture"
     return "eager"
+
+
+def first_line(error: BaseException) -> str:
+    """An error in few enough words for a table."""
+    return f"{type(error).__name__}: {''.join(str(error).strip().splitlines()[:1])[:120]}"
 
 
 def check_tensor(name: str, value: object, kind: str, axes: tuple[str, ...]) -> None:

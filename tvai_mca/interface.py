@@ -93,14 +93,14 @@ def _checked_inputs(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Te
 
 
 def _checked_gains(gains: Tensor | Sequence[float], layout: Layout, q: Tensor) -> Tensor:
-    if layout.segments is None:
+    if layout.n_segments is None:
         raise ValueError("gains need a layout with segments")
     if isinstance(gains, list | tuple):
         gains = torch.tensor(gains, dtype=torch.float32, device=q.device)
     if not isinstance(gains, Tensor) or not gains.is_floating_point():
         found = getattr(gains, "dtype", type(gains).__name__)
         raise TypeError(f"gains must be a floating-point tensor or a list; got {found}")
-    batch, count, _ = layout.segments.shape
+    batch, count = len(q), layout.n_segments
     if gains.shape != (count,) and gains.shape != (batch, count):
         raise ValueError(
             f"gains must have shape ({count},) or ({batch}, {count}) to match layout.segments; "

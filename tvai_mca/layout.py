@@ -1,5 +1,7 @@
 """What a batch's tokens are: segments, boosted rows, positions and padding."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -12,6 +14,10 @@ _FIELDS = {
     "positions": ("integer", ("B", "Lk")),
     "key_mask": ("boolean", ("B", "Lk")),
 }
+
+
+def _field(name: str) -> Any:
+    return property(lambda self: self._fields[name].clone() if name in self._fields else None)
 
 
 class Layout:
@@ -38,6 +44,7 @@ class Layout:
     ) -> None:
         given = zip(_FIELDS, (segments, boost_from, positions, key_mask), strict=True)
         self._fields = _checked_copies({name: t for name, t in given if t is not None})
+        self.n_segments = None if segments is None else segments.shape[1]
         self._plan: tuple[tuple[object, ...], Plan] | None = None
         self._captured: list[Plan] = []
         fields = list(self._fields.values())
@@ -53,21 +60,11 @@ class Layout:
         if segments is not None and self._mode == "eager":
             self._extent = int(segments.max()) if segments.numel() else 0
 
-    @property
-    def segments(self) -> Tensor | None:
-        return self._fields.get("segments")
-
-    @property
-    def boost_from(self) -> Tensor | None:
-        return self._fields.get("boost_from")
-
-    @property
-    def positions(self) -> Tensor | None:
-        return self._fields.get("positions")
-
-    @property
-    def key_mask(self) -> Tensor | None:
-        return self._fields.get("key_mask")
+    # Each of these is a copy, so that the layout and its plan stay as they were built.
+    segments = _field("segments")
+    boost_from = _field("boost_from")
+    positions = _field("positions")
+    key_mask = _field("key_mask")
 
     def __repr__(self) -> str:
         shapes = (f"{name}={tuple(field.shape)}" for name, field in self._fields.items())
@@ -83,9 +80,10 @@ class Layout:
                 self._captured.append(kept[1])  # the graph will read it on every replay
             return kept[1]
         self._check_sizes(batch, n_keys, device)
-        first = n_keys - 1 if self.boost_from is None else self.boost_from[:, None]
+        segments, boost_from = self._fields.get("segments"), self._fields.get("boost_from")
+        first = n_keys - 1 if boost_from is None else boost_from[:, None]
         boosted = torch.arange(n_keys - n_queries, n_keys, device=device) >= first
-        labels = None if self.segments is None else _labels(self.segments, n_keys)
+        labels = None if segments is None else _labels(segments, n_keys)
         plan = make_plan(
             *self._keys(batch, n_keys, device), labels, boosted.expand(batch, -1), sort=self._sort
         )
@@ -95,7 +93,7 @@ class Layout:
 
     def _keys(self, batch: int, n_keys: int, device: torch.device) -> tuple[Tensor, Tensor]:
         """Positions and key mask, with their defaults filled in."""
-        positions, key_mask = self.positions, self.key_mask
+        positions, key_mask = self._fields.get("positions"), self._fields.get("key_mask")
         if positions is None:
             positions = torch.arange(n_keys, device=device).expand(batch, -1)
         if key_mask is None:
@@ -109,7 +107,7 @@ class Layout:
                 raise ValueError(f"layout.{name} has batch size {field.shape[0]}; q has {batch}")
             if field.ndim == 2 and field.shape[1] != n_keys:
                 raise ValueError(f"layout.{name} covers {field.shape[1]} keys; k has {n_keys}")
-        if self.segments is not None and (self._extent is None or self._extent > n_keys):
+        if self.n_segments is not None and (self._extent is None or self._extent > n_keys):
             check_values(self.segments <= n_keys, "layout.segments reach past the last key of k")
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from tvai_mca.plan import SUMMED_LABELS, Call, Plan
 from tvai_mca.unfused import unfused_attention
@@ -28,7 +29,9 @@ _CALL = (
 def choose_backend(backend: str | None, device: torch.device) -> str:
     """Check a backend's name, or pick the default for `device`."""
     if backend is None:
-        return "triton" if device.type == "cuda" and _HAS_TRITON else "torch"
+        # Triton uses tensor cores from sm_80 on. On older cards, PyTorch's kernels are the faster.
+        fast = device.type == "cuda" and torch.cuda.get_device_properties(device).major >= 8
+        return "triton" if fast and _HAS_TRITON else "torch"
     if backend not in BACKENDS:
         raise ValueError(f"backend must be None or one of {', '.join(BACKENDS)}; got {backend!r}")
     if backend == "triton" and not _HAS_TRITON:
@@ -41,13 +44,15 @@ def attend(call: Call, backend: str) -> Tensor:
     if backend == "reference":
         return unfused_attention(call)
     q, k, v = call.q, call.k, call.v
+    if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+        _refuse_transforms(call, backend)
     if backend == "triton" and (q.dtype == torch.float64 or q.shape[3] > _MAX_KERNEL_DIM):
         raise ValueError(
             f'backend="triton" takes 16- and 32-bit heads of up to {_MAX_KERNEL_DIM}, but q is '
             f'{q.dtype} with head size {q.shape[3]}. Use backend="torch".'
         )
     training = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
-    if training or type(q) is not Tensor or torch.compiler.is_compiling():
+    if training or type(q) is not Tensor or q.is_meta or torch.compiler.is_compiling():
         return _attention(*_flatten(call), backend, training)[0]
     # The dispatcher would cost as much host time as a decode kernel takes to run.
     return _module(backend).forward(call, None)
@@ -73,10 +78,23 @@ def weight_received(call: Call, row_weights: Tensor, backend: str) -> Tensor:
 def autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Cast to the autocast dtype if autocast is on, as SDPA does."""
     device = q.device.type
-    if not torch.is_autocast_enabled(device) or q.dtype == torch.float64:
+    if q.is_meta or not torch.is_autocast_enabled(device) or q.dtype == torch.float64:
         return q, k, v
     dtype = torch.get_autocast_dtype(device)
     return q.to(dtype), k.to(dtype), v.to(dtype)
+
+
+def _refuse_transforms(call: Call, backend: str) -> None:
+    """The backends fill their outputs by hand, which would lose a tangent or a mapped axis."""
+    if torch._C._are_functorch_transforms_active():
+        what = "torch.func's transforms"
+    elif any(isinstance(x, Tensor) and forward_ad.unpack_dual(x)[1] is not None for x in call):
+        what = "forward-mode differentiation"
+    else:
+        return
+    raise NotImplementedError(
+        f'backend="{backend}" does not support {what}. Use torch.autograd, or backend="reference".'
+    )
 
 
 @functools.cache
@@ -125,14 +143,12 @@ def _(*args: Any) -> tuple[Tensor, Tensor]:
 def _attention_backward(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
     *flat, backend, out, lse, d_out = args
     call, module = _unflatten(flat), _module(backend)
+    dq, dk, dv = module.backward(call, out, lse, d_out)
     if call.cos is None or call.sin is None:
-        return module.backward(call, out, lse, d_out)
-    # RoPE is linear: rotate, differentiate the rest, then apply the rotation's transpose.
-    cos, sin, own = call.cos, call.sin, slice(-call.q.shape[2], None)
-    q, k = module.rotate(call.q, cos[:, own], sin[:, own]), module.rotate(call.k, cos, sin)
-    dq, dk, dv = module.backward(call._replace(q=q, k=k, cos=None, sin=None), out, lse, d_out)
-    sin = -sin.roll(sin.shape[2] // 2, dims=2)
-    return module.rotate(dq, cos[:, own], sin[:, own]), module.rotate(dk, cos, sin), dv
+        return dq, dk, dv
+    # Those are the gradients of the rotated q and k. RoPE is linear, so its transpose is left.
+    cos, sin = call.cos, -call.sin.roll(call.sin.shape[2] // 2, dims=2)
+    return module.rotate(dq, cos, sin), module.rotate(dk, cos, sin), dv
 
 
 @_attention_backward.register_fake
@@ -145,7 +161,10 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     if not training or _unflatten(flat).tail_k is not None:
         raise ValueError("gradients need training=True, and a call without a tail")
     ctx.numbers = {i: x for i, x in enumerate(flat) if not isinstance(x, Tensor)}
-    ctx.save_for_backward(*(x if isinstance(x, Tensor) else None for x in flat), *output)
+    tensors = (x if isinstance(x, Tensor) else None for x in flat)
+    # A plan, gains or angles may come from inference mode, whose tensors autograd cannot keep.
+    kept = (x.clone() if x is not None and x.is_inference() else x for x in tensors)
+    ctx.save_for_backward(*kept, *output)
     ctx.mark_non_differentiable(output[1])
 
 

@@ -22,15 +22,14 @@ def eager_attention(
     gains: Tensor | None = None,
     rotary: tuple[Tensor, Tensor] | None = None,
     scale: float | None = None,
+    softcap: float | None = None,
+    rows: Tensor | slice = slice(None),
 ) -> Tensor:
-    """Compute `tvai_mca.attention` in the dtype of `q`, without checking the arguments."""
+    """Compute these `rows` of `tvai_mca.attention` in the dtype of `q`, and check no argument."""
     batch, _, n_queries, dim = q.shape
     j = torch.arange(k.shape[2], device=q.device)  # sequence index of each key
-    i = j[len(j) - n_queries :]  # and of each query
-
-    if rotary is not None:
-        cos, sin = (table.to(q.dtype)[:, None] for table in rotary)
-        q, k = _rotate(q, cos[:, :, i], sin[:, :, i]), _rotate(k, cos, sin)
+    i = j[len(j) - n_queries :][rows]  # and of each query
+    q, k = rotate(q, rotary)[:, :, rows], rotate(k, rotary)
 
     # TVAI: a boosted row gives each key the gain of its segment.
     g = None
@@ -46,7 +45,7 @@ def eager_attention(
     if layout.key_mask is not None:
         visible = visible & layout.key_mask[:, None, None, :]
 
-    return dense_attention(q, k, v, visible, g, dim**-0.5 if scale is None else scale)
+    return dense_attention(q, k, v, visible, g, dim**-0.5 if scale is None else scale, softcap)
 
 
 def dense_attention(
@@ -58,27 +57,38 @@ def dense_attention(
     scale: float,
     softcap: float | None = None,
 ) -> Tensor:
-    """Attention under a boolean mask and gains that broadcast to (B, H, Lq, Lk)."""
-    k = k.repeat_interleave(q.shape[1] // k.shape[1], dim=1)
-    v = v.repeat_interleave(q.shape[1] // v.shape[1], dim=1)
-    s = q @ k.mT * scale
+    """Attention under a boolean mask and gains that broadcast to (B, H, Lq, Lk).
+
+    A query that sees no key, and a key that no query sees, count as zeros whatever they hold.
+    """
+    blind, unseen = ~visible.any(dim=-1, keepdim=True), ~visible.any(dim=-2)[..., None]
+    k = k.repeat_interleave(q.shape[1] // k.shape[1], dim=1).masked_fill(unseen, 0)
+    v = v.repeat_interleave(q.shape[1] // v.shape[1], dim=1).masked_fill(unseen, 0)
+    s = q.masked_fill(blind, 0) @ k.mT * scale
     if softcap is not None:
         s = softcap * torch.tanh(s / softcap)
     if g is not None:
         s = s + g * s.abs()  # TVAI, equations 7 and 8
-    blind = ~visible.any(dim=-1, keepdim=True)
     weights = s.masked_fill(~visible & ~blind, -torch.inf).softmax(dim=-1)
     return (weights @ v).masked_fill(blind, 0)
+
+
+def without_autocast(x: Tensor) -> torch.autocast:
+    return torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False)
 
 
 def reference_attention(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> Tensor:
     """`eager_attention` in at least float32, where large float16 scores do not overflow."""
     dtype = torch.promote_types(q.dtype, torch.float32)
-    with torch.autocast(q.device.type, enabled=False):
+    with without_autocast(q):
         return eager_attention(q.to(dtype), k.to(dtype), v.to(dtype), *arguments).to(q.dtype)
 
 
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def rotate(x: Tensor, rotary: tuple[Tensor, Tensor] | None) -> Tensor:
+    """Apply RoPE, if there is any, to the last tokens of the sequence."""
+    if rotary is None:
+        return x
+    cos, sin = (table[:, None, table.shape[1] - x.shape[2] :].to(x.dtype) for table in rotary)
     half = cos.shape[-1] // 2
     x1, x2, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
     rotated = torch.cat([x1, x2], dim=-1) * cos + torch.cat([-x2, x1], dim=-1) * sin

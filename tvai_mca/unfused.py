@@ -4,11 +4,19 @@ import torch
 from torch import Tensor
 
 from tvai_mca.plan import Call
-from tvai_mca.reference import dense_attention
+from tvai_mca.reference import dense_attention, without_autocast
 
 
 def unfused_attention(call: Call) -> Tensor:
-    """Write the plan out as a mask and gains, and attend in float32 or wider. Takes no RoPE."""
+    """`eager_call` in float32 or wider."""
+    dtype = torch.promote_types(call.q.dtype, torch.float32)
+    with without_autocast(call.q):
+        wide = call._replace(q=call.q.to(dtype), k=call.k.to(dtype), v=call.v.to(dtype))
+        return eager_call(wide).to(call.q.dtype)
+
+
+def eager_call(call: Call) -> Tensor:
+    """Write the plan out as a mask and gains, and attend in the dtype of q. Takes no RoPE."""
     q, k, v, plan = call.q, call.k, call.v, call.plan
     rows = plan.rows.long()
     if plan.query_order is not None:
@@ -26,15 +34,13 @@ def unfused_attention(call: Call) -> Tensor:
     if call.tail_k is not None and call.tail_v is not None:
         n_tail = int((stop - fork).max())
         tail = fork.amin(dim=1) + torch.arange(n_tail, device=q.device)
-        k = torch.cat([k, call.tail_k[:, :, :n_tail]], dim=2)
-        v = torch.cat([v, call.tail_v[:, :, :n_tail]], dim=2)
+        k = torch.cat([k, call.tail_k[:, :, :n_tail].to(q.dtype)], dim=2)
+        v = torch.cat([v, call.tail_v[:, :, :n_tail].to(q.dtype)], dim=2)
         sees_tail = (start.maximum(fork) <= tail[:, None]) & (tail[:, None] < stop)
         slots, visible = torch.cat([slots, tail], dim=1), torch.cat([visible, sees_tail], dim=2)
 
-    dtype, g = torch.promote_types(q.dtype, torch.float32), None
+    g = None
     if call.gains is not None and plan.labels is not None:
-        gains = torch.nn.functional.pad(call.gains, (1, 0)).expand(len(q), -1).to(dtype)
+        gains = torch.nn.functional.pad(call.gains, (1, 0)).expand(len(q), -1).to(q.dtype)
         g = (boosted * gains.gather(1, plan.labels.gather(1, slots).long())[:, None])[:, None]
-    with torch.autocast(q.device.type, enabled=False):
-        wide = q.to(dtype), k.to(dtype), v.to(dtype)
-        return dense_attention(*wide, visible[:, None], g, call.scale, call.softcap).to(q.dtype)
+    return dense_attention(q, k, v, visible[:, None], g, call.scale, call.softcap)

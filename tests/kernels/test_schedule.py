@@ -15,7 +15,8 @@ pytestmark = needs_interpreter
 @pytest.fixture
 def visits(monkeypatch):
     """Count the forward kernel's tiles by (masked, boosted), and skip their arithmetic."""
-    from tvai_mca.kernels import forward
+    from tvai_mca.kernels import configs, forward
+    from tvai_mca.kernels.tiles import Tiles
 
     counts = collections.Counter()
 
@@ -31,7 +32,8 @@ def visits(monkeypatch):
         tvai_mca.attention(*qkv, *arguments, backend="triton")
         return counts.copy()
 
-    return run
+    with configs.trying("sm90 forward 128", Tiles(128, 64, 8, 3)):
+        yield run
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import types
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import torch
 import tvai_mca
 from tests.support.devices import each_backend, needs_triton
 from tests.support.parity import assert_parity, make_qkv, make_rotary, randn, tensor, two_segments
-from tvai_mca import Layout
+from tvai_mca import Layout, ops
 
 
 @pytest.mark.parametrize(
@@ -99,6 +100,26 @@ def test_one_layout_serves_a_growing_cache_and_ignores_later_edits(backend):
         qkv = make_qkv(n_queries, n_keys)
         (out,) = assert_parity(backend, *qkv, layout, gains)
         assert not torch.allclose(out, tvai_mca.attention(*qkv, backend=backend))
+
+
+@each_backend
+def test_edits_to_a_layouts_fields_do_not_reach_it(backend):
+    qkv, fields = make_qkv(9, 9), ("segments", "boost_from", "positions", "key_mask")
+    given = [[[1, 9]]], [3], [[0, 1, 1, 2, 3, 4, 5, 6, 7]], [[False] + [True] * 8]
+    layout = Layout(*map(tensor, given))
+    for name in fields:
+        getattr(layout, name).zero_()
+    assert [getattr(layout, name).tolist() for name in fields] == list(given)
+    (out,) = assert_parity(backend, *qkv, layout, [0.5])
+    assert torch.equal(out, assert_parity(backend, *qkv, Layout(*map(tensor, given)), [0.5])[0])
+
+
+@needs_triton
+@pytest.mark.parametrize(("major", "default"), [(7, "torch"), (8, "triton"), (12, "triton")])
+def test_cards_whose_tensor_cores_triton_lacks_default_to_torch(monkeypatch, major, default):
+    card = types.SimpleNamespace(major=major)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
+    assert ops.choose_backend(None, torch.device("cuda", 0)) == default
 
 
 def test_without_triton():

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -10,7 +11,7 @@ import tvai_mca
 from tests.support.devices import DEVICE, each_backend, needs_gpu
 from tests.support.parity import (
     assert_agree,
-    assert_close,
+    assert_parity,
     image_positions,
     make_qkv,
     make_rotary,
@@ -19,6 +20,8 @@ from tests.support.parity import (
 from tvai_mca import ops
 from tvai_mca.plan import Call
 from tvai_mca.reference import eager_attention
+from tvai_mca.testing import assert_close
+from tvai_mca.testing.parity import upstream
 
 pytestmark = each_backend
 
@@ -36,7 +39,7 @@ def test_flex_attention_agrees(backend, scheme):
 
     mask = create_block_mask(lambda b, h, i, j: position[j] <= position[i], 1, 1, n, n, DEVICE)
     exact = flex_attention(q.double(), k.double(), v.double(), boost, mask, enable_gqa=True)
-    assert_close(tvai_mca.attention(q, k, v, layout, gains, backend=backend), exact, None)
+    assert_close(tvai_mca.attention(q, k, v, layout, gains, backend=backend), exact)
 
 
 @pytest.mark.parametrize(("n_queries", "training"), [(1, False), (20, False), (20, True)])
@@ -95,6 +98,53 @@ def test_autocast_casts_as_sdpa_does(backend):
     with torch.autocast(DEVICE, torch.bfloat16):
         out = tvai_mca.attention(*qkv, backend=backend)
     assert torch.equal(out, tvai_mca.attention(*(x.bfloat16() for x in qkv), backend=backend))
+
+
+def test_what_inference_mode_made_serves_for_gradients(backend):
+    qkv, positions = make_qkv(20, 20), image_positions(2, (4, 4), 2)
+    with torch.inference_mode():
+        arguments = *two_segments(20, positions=positions), make_rotary(20, 16)
+        expected = tvai_mca.attention(*qkv, *arguments, backend=backend)
+    q = qkv[0].requires_grad_()
+    out = tvai_mca.attention(*qkv, *arguments, backend=backend)
+    fresh = *two_segments(20, positions=positions), make_rotary(20, 16)
+    _, dq, _, _ = assert_parity(backend, *qkv, *fresh, grad=True)
+    assert torch.equal(out, expected)
+    assert torch.equal(torch.autograd.grad(out, q, upstream(*qkv[:2], fresh[2]))[0], dq)
+
+
+@pytest.mark.parametrize("n_queries", [1, 20])
+def test_transforms_are_refused_and_the_reference_takes_them(backend, n_queries):
+    q, k, v = make_qkv(n_queries, 20)
+
+    def dual(function):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(function(forward_ad.make_dual(v, v))).tangent
+
+    transforms = {
+        "forward-mode": dual,
+        "torch.func": lambda function: torch.func.grad(lambda x: function(x).sum())(v),
+        "torch.func's": lambda function: torch.func.vmap(function)(v[None]),
+    }
+    for message, transform in transforms.items():
+        with pytest.raises(NotImplementedError, match=message):
+            transform(lambda x: tvai_mca.attention(q, k, x, backend=backend))
+        assert transform(lambda x: tvai_mca.attention(q, k, x, backend="reference")).any()
+    with forward_ad.dual_level():  # without a tangent there is nothing to lose
+        assert_parity(backend, q, k, v)
+
+
+@pytest.mark.parametrize("n_queries", [1, 20])
+def test_meta_tensors_give_shapes(backend, n_queries):
+    qkv = [x.to("meta").requires_grad_() for x in make_qkv(n_queries, 20)]
+    layout, gains = two_segments(20, positions=image_positions(2, (4, 4), 2))
+    layout = tvai_mca.Layout(layout.segments.to("meta"), positions=layout.positions.to("meta"))
+    for name in (backend, "reference"):
+        with torch.no_grad():
+            assert tvai_mca.attention(*qkv, backend=name).is_meta
+        out = tvai_mca.attention(*qkv, layout, gains.to("meta"), backend=name)
+        results = out, *torch.autograd.grad(out.sum(), qkv)
+        assert [(x.shape, x.is_meta) for x in results] == [(x.shape, True) for x in (qkv[0], *qkv)]
 
 
 def test_no_square_array_forward_or_backward(backend):

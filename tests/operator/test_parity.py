@@ -14,6 +14,8 @@ from tests.support.parity import (
     tensor,
     two_segments,
 )
+from tvai_mca.reference import eager_attention
+from tvai_mca.testing import assert_close
 
 pytestmark = each_backend
 each_pass = pytest.mark.parametrize("grad", [False, True], ids=["inference", "training"])
@@ -30,7 +32,7 @@ def test_everything_at_once(backend, dtype, n_queries, grad):
     )
     qkv = make_qkv(n_queries or n_keys, n_keys, batch=2, dtype=dtype)
     gains = tensor([[0.5, 0.93], [-0.3, 1.5]])
-    assert_parity(backend, *qkv, layout, gains, make_rotary(n_keys, 16, 2, dtype), 0.2, grad)
+    assert_parity(backend, *qkv, layout, gains, make_rotary(n_keys, 16, 2, dtype), 0.2, grad=grad)
 
 
 @pytest.mark.parametrize("length", [1, 15, 17, 63, 65, 129, 577])
@@ -67,10 +69,63 @@ def test_left_padding(backend):
     layout = tvai_mca.Layout(segments=short.segments + 130, key_mask=key_mask)
     results = assert_parity(backend, q, k, v, layout, gains, grad=True)
     assert all((x[:, :, :130] == 0).all() for x in results)
-    unpadded = tvai_mca.attention(
-        *(x[:, :, 130:] for x in (q, k, v)), short, gains, backend=backend
+    unpadded = (
+        eager_attention(*(x[:, :, 130:].to(dtype) for x in (q, k, v)), short, gains)
+        for dtype in (torch.float64, torch.float16)
     )
-    torch.testing.assert_close(results[0][:, :, 130:], unpadded)
+    assert_close(results[0][:, :, 130:], *unpadded)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
+@pytest.mark.parametrize(("n_queries", "grad"), [(1, False), (8, False), (8, True), (90, True)])
+@pytest.mark.parametrize("holes", [False, True], ids=["ends", "holes"])
+def test_nothing_in_padding_reaches_a_result(backend, dtype, n_queries, grad, holes):
+    key_mask = torch.ones(2, 90, dtype=torch.bool, device=DEVICE)
+    key_mask[0, :85] = key_mask[1, 70:] = False
+    key_mask[1, 33] = not holes
+    layout, gains = two_segments(90, 2, key_mask=key_mask, boost_from=tensor([0, 89]))
+    q, k, v = make_qkv(n_queries, 90, batch=2, dtype=dtype)
+    blind = (key_mask.cumsum(dim=1) == 0)[:, None, -n_queries:, None]
+    hidden = ~key_mask[:, None, :, None]
+
+    def run(fill, *arguments):
+        qkv = q.masked_fill(blind, fill), k.masked_fill(hidden, fill), v.masked_fill(hidden, -fill)
+        return assert_parity(backend, *qkv, layout, *arguments, grad=grad)
+
+    for fill, arguments in ((torch.nan, ()), (torch.inf, (gains, make_rotary(90, 16)))):
+        results = run(fill, *arguments)
+        assert dtype == torch.float32 or all(map(torch.equal, results, run(0, *arguments)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["fp16", "bf16"])
+def test_rounding_after_rope_does_not_turn_the_boosts_slope(backend, dtype):
+    """A rotated q of (1 + 3u/4, 1) rounds to (1 + u, 1), which takes a score across zero."""
+    u = torch.finfo(dtype).eps
+    q, k, v = (torch.zeros(1, 1, n, 16, dtype=dtype, device=DEVICE) for n in (1, 20, 20))
+    q[..., :3] = k.new_tensor([1, 1, 1])
+    k[:, :, 1, :3] = k.new_tensor([1, -1, -7 / 8 * u])
+    v[:, :, 1] = 1
+    cos, sin = k.new_ones(1, 20, 2), k.new_zeros(1, 20, 2)
+    sin[0, -1, 0] = -3 / 4 * u
+    arguments = tvai_mca.Layout(tensor([[[1, 2]]])), tensor([0.5]), (cos, sin)
+
+    def gradients(backend, dtype):
+        inputs = [x.to(dtype).requires_grad_() for x in (q, k)]
+        out = tvai_mca.attention(*inputs, v.to(dtype), *arguments, backend=backend)
+        return torch.autograd.grad(out.sum(), inputs)
+
+    for actual, exact in zip(
+        gradients(backend, dtype), gradients("reference", torch.float64), strict=True
+    ):
+        assert_close(actual, exact, exact.to(dtype))
+
+
+@pytest.mark.parametrize("width", [2, 16])
+def test_every_row_boosted_under_rope(backend, width):
+    layout = tvai_mca.Layout(tensor([[[35, 157]]]), boost_from=tensor([0]))
+    qkv = make_qkv(157, 157, heads=(3, 1), dim=16, dtype=torch.float16)
+    rotary = make_rotary(157, width, dtype=torch.float16)
+    assert_parity(backend, *qkv, layout, [1.0], rotary, grad=True)
 
 
 @pytest.mark.parametrize(("n_queries", "grad"), [(1, False), (40, True)])
@@ -106,6 +161,27 @@ def test_offsets_past_32_bits(backend, axis, n_queries):
 def test_float16_scores_past_its_range(backend, n_queries):
     q, k, v = make_qkv(n_queries, 40, dim=128, dtype=torch.float16)
     assert_parity(backend, q + 100, k + 100, v, *two_segments(40))
+
+
+@each_dtype
+@pytest.mark.parametrize("size", [128, 8192, -8192])
+@pytest.mark.parametrize(("n_queries", "grad"), [(1, False), (300, True)])
+def test_huge_scores_pick_one_key(backend, dtype, size, n_queries, grad):
+    """Each key's scores are far above the last one's, in masked and in unmasked tiles.
+
+    The sizes are powers of two, so that the scores do not depend on the order of their sums.
+    """
+    q, k, v = make_qkv(n_queries, 300, heads=(1, 1), dim=128, dtype=dtype)
+    lit = torch.arange(300, device=DEVICE)[:, None] // 3 >= torch.arange(128, device=DEVICE)
+    q, k = torch.full_like(q, abs(size)), k.copy_(abs(size) * lit + min(size, 0))
+    key_mask = torch.arange(300, device=DEVICE)[None] % 3 == 0
+    for layout in (tvai_mca.Layout(key_mask=key_mask), tvai_mca.Layout()):
+        inputs = [x.detach().requires_grad_(grad) for x in (q, k, v)]
+        out = tvai_mca.attention(*inputs, layout, backend=backend)
+        if layout.key_mask is not None:
+            assert torch.equal(out, v[:, :, ::3].repeat_interleave(3, dim=2)[:, :, -n_queries:])
+        gradients = torch.autograd.grad(out, inputs, torch.full_like(out, 1e-3)) if grad else ()
+        assert all(x.isfinite().all() for x in (out, *gradients))
 
 
 @pytest.mark.parametrize("gain", [1.0, 1.5])

@@ -1,58 +1,23 @@
-"""The one rule for numerical parity, and inputs to apply it to."""
+"""Inputs to apply the parity rule to."""
 
 import torch
 
 import tvai_mca
 from tests.support.devices import DEVICE
-from tvai_mca.reference import eager_attention
+from tvai_mca import testing
+from tvai_mca.testing.parity import compare, require, upstream
 
 
-def assert_close(actual, exact, eager, name="output"):
-    """Hold `actual` to float64's `exact`, given eager PyTorch's result in the same dtype.
-
-    float32: within 1e-5 of the largest magnitude. 16-bit: within twice eager's error, plus one
-    rounding of the largest magnitude. Inputs are of order 1, so magnitudes count from 1: a gradient
-    that cancels to zero still carries the rounding of its terms.
-    """
-    assert actual.shape == exact.shape
-    size = max(1.0, exact.abs().max().item())
-    if actual.dtype == torch.float32:
-        allowed = 1e-5 * size
-    else:
-        allowed = 2 * (eager - exact).abs().max().item() + torch.finfo(actual.dtype).eps / 2 * size
-    error = (actual - exact).abs().max().item()
-    assert error <= allowed, f"{name}: error {error:.3g}, allowed {allowed:.3g}"
-
-
-def assert_parity(backend, q, k, v, layout=None, gains=None, rotary=None, scale=None, grad=False):
-    """Check the operator's output, and with `grad` the three gradients. Returns them."""
-    arguments = layout or tvai_mca.Layout(), gains, rotary, scale
-    return assert_agree(
-        lambda *qkv: tvai_mca.attention(*qkv, *arguments, backend=backend),
-        lambda *qkv: eager_attention(*qkv, *arguments),
-        (q, k, v),
-        grad,
-    )
+def assert_parity(backend, *arguments, grad=False):
+    """The public helper, with the backend first."""
+    return testing.assert_parity(*arguments, backend=backend, grad=grad)
 
 
 def assert_agree(function, oracle, qkv, grad=False):
     """Hold a function of q, k and v to an eager one."""
-    q = qkv[0]
-    d_out = randn(*q.shape, dtype=q.dtype, seed=99)
-
-    def run(runner, dtype):
-        inputs = [x.detach().to(dtype).requires_grad_(grad) for x in qkv]
-        out = runner(*inputs)
-        gradients = torch.autograd.grad(out, inputs, d_out.to(dtype)) if grad else ()
-        return out.detach(), *gradients
-
-    actual, exact, eager = run(function, q.dtype), run(oracle, torch.float64), run(oracle, q.dtype)
-    if not all(x.isfinite().all() for x in eager):  # float16 scores overflowed
-        eager = run(oracle, torch.float32)
-    for name, *results in zip(("output", "dq", "dk", "dv"), actual, exact, eager, strict=False):
-        assert results[0].dtype == q.dtype
-        assert_close(*results, name)
-    return actual
+    results, parities = compare(function, oracle, qkv, upstream(*qkv[:2]) if grad else None)
+    require(parities)
+    return results
 
 
 def randn(*shape, dtype=torch.float32, seed=0):

@@ -1,5 +1,6 @@
 """A few queries. Keys stay where they are, and the small mask and gain tables move to them."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -23,6 +24,7 @@ class _Columns(NamedTuple):
     bias: Tensor | None  # (B, 1, Lq, columns)
     labels: Tensor | None  # (B, Lq × columns); 0 in rows that are not boosted
     blind: Tensor | None  # (B, 1, Lq, 1)
+    unseen: Tensor | None  # (B, 1, n_keys, 1): keys that no row sees
 
 
 # A model's layers share a plan. This is replaced whole, so threads can only cause a rebuild.
@@ -34,7 +36,16 @@ def decode(call: Call, sums: Tensor | None) -> Tensor:
     columns = _latest
     if columns is None or columns.plan is not call.plan:
         columns = _latest = _by_key(call.plan)
-    _, n_keys, n_tail, bias, labels, blind = columns
+    out = _decode(call, columns, sums, None)
+    # A NaN or an infinity in a masked key gets past an additive mask. Zeroing those keys means
+    # copying them all, so do it only once the output shows the need.
+    if columns.unseen is not None and math.isnan(out.sum()):
+        out = _decode(call, columns, sums, columns.unseen)
+    return out
+
+
+def _decode(call: Call, columns: _Columns, sums: Tensor | None, zeroed: Tensor | None) -> Tensor:
+    _, n_keys, n_tail, bias, labels, blind, _ = columns
     batch, _, n_queries, dim = call.q.shape
     gain = None
     if call.gains is not None and labels is not None:
@@ -44,11 +55,13 @@ def decode(call: Call, sums: Tensor | None) -> Tensor:
     fused = fused and call.softcap is None and blind is None
 
     out = torch.empty_like(call.q)
-    copies = call.q.element_size() < 4 or call.cos is not None
+    copies = call.q.element_size() < 4 or call.cos is not None or zeroed is not None
     limit = _PIECE // ((n_keys + n_tail) * dim) if copies else batch * call.k.shape[1]
     for piece in pieces(call, range(batch), limit):
         q, k, v = rotated_inputs(call, piece)
         keys, values = [k.narrow(2, 0, n_keys)], [v.narrow(2, 0, n_keys)]
+        if zeroed is not None:
+            keys, values = ([x.masked_fill(piece.of_entries(zeroed), 0)] for (x,) in (keys, values))
         own_bias, own_gain = (None if t is None else piece.of_entries(t) for t in (bias, gain))
         if fused:
             result = scaled_dot_product_attention(
@@ -88,5 +101,7 @@ def _by_key(plan: Plan) -> _Columns:
     if plan.labels is not None:
         slots = torch.cat([slots, tail.clamp(max=plan.labels.shape[1] - 1)], dim=1)
         labels = (boosted * plan.labels.gather(1, slots)[:, None]).flatten(1).long()
-    blind = (start >= stop)[:, None]
-    return _Columns(plan, n_keys, n_tail, bias, labels, blind if blind.any() else None)
+    blind, unseen = (start >= stop)[:, None], ~sees_keys.any(dim=1)[:, None, :, None]
+    return _Columns(
+        plan, n_keys, n_tail, bias, labels, *(x if x.any() else None for x in (blind, unseen))
+    )

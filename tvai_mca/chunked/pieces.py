@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from tvai_mca.chunked.rope import rotate
@@ -45,11 +46,14 @@ def pieces(call: Call, entries: range, limit: int) -> Iterator[Piece]:
             yield Piece(batch, slice(head * group, end * group), slice(head, end))
 
 
-def rotated_inputs(call: Call, piece: Piece) -> tuple[Tensor, Tensor, Tensor]:
-    """The piece's q, k and v, with RoPE applied if the call has it."""
+def rotated_inputs(
+    call: Call, piece: Piece, dtype: torch.dtype | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The piece's q, k and v, in `dtype` if it is given, and then with the call's RoPE applied."""
     q, k, v = piece.of_queries(call.q), piece.of_keys(call.k), piece.of_keys(call.v)
+    if dtype is not None:
+        q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
     if call.cos is None or call.sin is None:
         return q, k, v
     cos, sin = (t if len(t) == 1 else t[piece.batch] for t in (call.cos, call.sin))
-    own = slice(-q.shape[2], None)
-    return rotate(q, cos[:, own], sin[:, own]), rotate(k, cos, sin), v
+    return rotate(q, cos, sin), rotate(k, cos, sin), v

@@ -14,6 +14,8 @@ from tvai_mca.plan import Call
 
 # The elements of q in one piece, whose sorted copies and results are held at once.
 _PIECE = 2**22
+# Past this, the fused backward pass turns the rounding of its log-sum-exp into overflow.
+_LARGEST_LSE = 2**10
 
 # SDPA's CPU kernels, called directly because they exchange the log-sum-exp.
 _flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
@@ -27,6 +29,8 @@ def forward(call: Call, lse: Tensor | None) -> Tensor:
     for piece, work, query_order, key_order in _schedule(call):
         q, k, v = rotated_inputs(call, piece)
         q, k, v = _sort(q, query_order), _sort(k, key_order), _sort(v, key_order)
+        if not q.is_cpu:  # on some GPUs, SDPA meets grouped heads by writing the scores out
+            k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
         target = piece.of_queries(out)
         if sum(len(block.start) for block in work) < q.shape[2]:
             target.zero_()
@@ -49,18 +53,27 @@ def forward(call: Call, lse: Tensor | None) -> Tensor:
 
 
 def backward(call: Call, out: Tensor, lse: Tensor, d_out: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the gradients of the rotated q, the rotated k, and v."""
     dq, dk, dv = torch.zeros_like(call.q), torch.empty_like(call.k), torch.empty_like(call.v)
-    for piece, work, query_order, key_order in _schedule(call, fused=call.q.is_cpu):
+    fused = call.q.is_cpu and bool(lse.abs().max() < _LARGEST_LSE)
+    for piece, work, query_order, key_order in _schedule(call, fused):
         # In float32, because the CPU kernel would sum 16-bit gradients in 16 bits.
-        q, own_out, own_d_out = (
-            _sort(piece.of_queries(x), query_order).to(lse.dtype) for x in (call.q, out, d_out)
+        q, k, v = rotated_inputs(call, piece, lse.dtype)
+        q, k, v = _sort(q, query_order), _sort(k, key_order), _sort(v, key_order)
+        own_out, own_d_out = (
+            _sort(piece.of_queries(x), query_order).to(lse.dtype) for x in (out, d_out)
         )
-        k, v = (_sort(piece.of_keys(x), key_order).to(lse.dtype) for x in (call.k, call.v))
+        unrounded = q, k
+        if call.cos is not None:  # as the forward pass had them, whose `lse` must fit
+            q, k = (x.to(call.q.dtype).to(lse.dtype) for x in unrounded)
         own_dk, own_dv = torch.zeros_like(k), torch.zeros_like(v)
         for block in work:
             rows, slots, bias = block.rows, block.slots, block.bias(q)
-            inputs = own_d_out[:, :, rows], q[:, :, rows], k[:, :, slots], v[:, :, slots]
-            if block.kind in ("boosted", "capped") or not q.is_cpu:
+            written_out = block.kind in ("boosted", "capped") or not fused
+            # Rounding would move some scores across zero, where the boost's slope jumps.
+            own_q, own_k = unrounded if written_out else (q, k)
+            inputs = own_d_out[:, :, rows], own_q[:, :, rows], own_k[:, :, slots], v[:, :, slots]
+            if written_out:
                 score = _gain(call, piece, block), call.scale, call.softcap
                 parts = dense.backward(*inputs, bias, *score)
             else:

@@ -5,10 +5,10 @@ from torch import Tensor
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotate (B, H, L, D) by tables of (B or 1, L, R), rounding once."""
+    """Rotate (B, H, L, D) by the last L rows of (B or 1, any length, R) tables, rounding once."""
     width, wide = cos.shape[2], torch.promote_types(x.dtype, torch.float32)
     low, high = slice(width // 2), slice(width // 2, width)
-    cos, sin = cos.to(wide), sin.to(wide)
+    cos, sin = (table[:, -x.shape[2] :].to(wide) for table in (cos, sin))
     out = torch.empty_like(x)
     out[..., width:] = x[..., width:]
     heads_at_once = max(1, 2**20 // x[:, 0].numel())

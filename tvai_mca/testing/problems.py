@@ -1,0 +1,172 @@
+"""One layer's attention on a made-up prompt, at any shape: what we check, time and compile."""
+
+import math
+from collections.abc import Collection
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tvai_mca import ops
+from tvai_mca.interface import attention
+from tvai_mca.layout import Layout
+from tvai_mca.plan import START, STOP, Call, make_rows
+from tvai_mca.positions import grid_positions
+from tvai_mca.reference import eager_attention
+from tvai_mca.testing.parity import Parity, compare, upstream
+
+# "twin" is a decode step of both branches of contrast. "training" is a prefill and its gradients.
+PASSES = ("prefill", "training", "decode", "twin")
+# "cap" is a model's soft cap, and "sums" the lens's weight on each segment.
+FEATURES = ("boost", "mca", "rope", "padding", "cap", "sums")
+ALPHA, BETA = 0.93, 0.5
+
+# The most scores that the float64 reference writes out: 256 MiB.
+_MOST_SCORES = 2**25
+
+
+class Shape(NamedTuple):
+    """`length` counts the keys."""
+
+    batch: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    length: int
+
+    def __str__(self) -> str:
+        return f"{self.batch}×{self.length}, {self.heads}/{self.kv_heads} heads of {self.head_dim}"
+
+
+class Problem:
+    """A system prompt, a square image, a question and, in a decode step, generated tokens.
+
+        | system (35) | image (side²) | question (29 or more) | generated (37) |
+                                                             ^ fork
+
+    Short prompts get shorter texts. As in a model, all tensors but a cache are (batch, length,
+    heads, dim) in memory. For "twin", q has the plain and the boosted row, and `tails` are the
+    boosted branch's keys and values from `fork` on. `blank` tensors serve for compiling.
+    """
+
+    def __init__(
+        self,
+        kind: str,
+        features: Collection[str],
+        shape: Shape,
+        device: torch.device,
+        dtype: torch.dtype,
+        blank: bool = False,
+    ) -> None:
+        self.kind, self.features, self.shape, self.device = kind, features, shape, device
+        batch, heads, kv_heads, dim, length = shape
+        self.decodes = kind in ("decode", "twin")
+        self.n_queries = {"decode": 1, "twin": 2}.get(kind, length)
+        self.prompt = length - self.decodes * min(37, length // 4)
+        self.fork, system = self.prompt - 1, min(35, self.prompt // 3)
+        side = math.isqrt(self.prompt - system - min(29, self.prompt // 3))
+        self.image = slice(system, system + side**2)
+        generator = torch.Generator(device).manual_seed(0)
+
+        def draw(count: int, tokens: int, cached: bool = False) -> Tensor:
+            x = torch.empty(batch, tokens, count, dim, device=device, dtype=dtype).transpose(1, 2)
+            x = x.new_empty(x.shape) if cached else x
+            return x if blank else x.normal_(generator=generator)
+
+        self.q = draw(heads, self.n_queries)
+        self.k, self.v = (draw(kv_heads, length, self.decodes) for _ in "kv")
+        self.tails = [draw(kv_heads, length - self.fork, True) for _ in "kv" if kind == "twin"]
+
+        self.positions = torch.arange(length, device=device)
+        if "mca" in features:
+            levels = system + grid_positions(side, side).flatten().to(device)
+            self.positions[self.image] = levels
+            self.positions[self.image.stop :] += levels.max() + 1 - self.image.stop
+        self.gains = torch.tensor([BETA, ALPHA], device=device) if "boost" in features else None
+        self.softcap = 5.0 if "cap" in features else None
+        self.rotary = None
+        if "rope" in features and kind != "twin" and dim > 1:  # a cache holds rotated keys
+            speeds = 1e4 ** -torch.linspace(0, 1, dim // 2, device=device)
+            angles = (self.positions[None, :, None] * speeds).repeat(1, 1, 2)
+            self.rotary = angles.cos().to(dtype), angles.sin().to(dtype)
+        self.layout = self.make_layout(batch)
+        self._call = None
+        if kind == "twin" or "cap" in features or "sums" in features:  # which only models ask for
+            self._call = self._inner_call()
+
+    def make_layout(self, batch: int) -> Layout:
+        """Under "padding", the first entry alone is padded."""
+        fields = {}
+        if "boost" in self.features:
+            bounds = [[self.image.start, self.image.stop], [self.image.stop, self.prompt]]
+            fields["segments"] = torch.tensor([bounds] * batch, device=self.device)
+        if "mca" in self.features:
+            fields["positions"] = self.positions.expand(batch, -1)
+        if "padding" in self.features:
+            real = torch.ones(batch, self.shape.length, dtype=torch.bool, device=self.device)
+            real[0, : self.image.start // 2] = False
+            fields["key_mask"] = real
+        return Layout(**fields)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, backend: str | None = None) -> Tensor:
+        if self._call is None:
+            return attention(q, k, v, self.layout, self.gains, self.rotary, backend=backend)
+        tail_k, tail_v = self.tails or (None, None)
+        call = self._call._replace(q=q, k=k, v=v, tail_k=tail_k, tail_v=tail_v)
+        backend = ops.choose_backend(backend, self.device)
+        if "sums" in self.features and self.decodes:
+            return ops.attend_with_sums(call, backend)[0]
+        return ops.attend(call, backend)
+
+    def check(self, backend: str | None = None) -> list[Parity]:
+        """Run it whole, and hold its first and last batch entry to the reference.
+
+        Where those have too many scores to write out, an even spread of their rows is held.
+        """
+        batch, heads, _, _, length = self.shape
+        entries = torch.tensor(sorted({0, batch - 1}), device=self.device)
+        count = min(self.n_queries, max(2, _MOST_SCORES // (len(entries) * heads * length)))
+        rows = torch.linspace(0, self.n_queries - 1, count, dtype=torch.float64).round().long()
+        rows, layout = rows.to(self.device), self.make_layout(len(entries))
+        whole = self.q, self.k, self.v
+        qkv = [x[entries] for x in whole]
+
+        def ours(*parts: Tensor) -> Tensor:
+            q, k, v = (
+                x.clone().index_copy_(0, entries, p) for x, p in zip(whole, parts, strict=True)
+            )
+            return self.attend(q, k, v, backend)[entries][:, :, rows]
+
+        def eager(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            if self.kind != "twin":
+                score = self.gains, self.rotary, None, self.softcap
+                return eager_attention(q, k, v, layout, *score, rows)
+            own_k, own_v = self.boosted_cache(k, v, entries)
+            plain = eager_attention(q[:, :, :1], k, v, layout, softcap=self.softcap)
+            boosted = eager_attention(
+                q[:, :, 1:], own_k, own_v, layout, self.gains, softcap=self.softcap
+            )
+            return torch.cat([plain, boosted], dim=2)
+
+        d_out = upstream(qkv[0], qkv[1], self.rotary, rows) if self.kind == "training" else None
+        return compare(ours, eager, qkv, d_out)[1]
+
+    def boosted_cache(
+        self, k: Tensor, v: Tensor, entries: Tensor | slice = slice(None)
+    ) -> list[Tensor]:
+        """The second whole cache that other methods keep."""
+        pairs = zip((k, v), self.tails, strict=True)
+        return [torch.cat([x[:, :, : self.fork], tail[entries].to(x)], dim=2) for x, tail in pairs]
+
+    def _inner_call(self) -> Call:
+        batch, _, _, dim, length = self.shape
+        plan = self.layout.plan(batch, 1 if self.decodes else length, length, self.q.device)
+        if self.kind == "twin":
+            start, stop = plan.rows[:, START], plan.rows[:, STOP]
+            boosted = torch.tensor([False, True], device=self.device)
+            rows = make_rows(start, stop, boosted, stop.where(~boosted, self.fork))
+            plan = plan._replace(rows=rows)
+        cos, sin = self.rotary or (None, None)
+        return Call(
+            self.q, self.k, self.v, plan, dim**-0.5, self.gains, cos, sin, softcap=self.softcap
+        )
