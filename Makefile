@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint benchmark gpu-report
 
 demo: .venv/cli
 	$(BIN)/tvai-mca describe $(ARGS)
@@ -17,6 +17,10 @@ lint: .venv/test .venv/lint
 
 benchmark: .venv/cli
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# This one installs nothing, so that it needs no network: it takes .venv if there is one.
+gpu-report:
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu_report $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

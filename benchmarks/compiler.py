@@ -24,14 +24,13 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
 
-import tvai_mca
-from tvai_mca import ops
 from tvai_mca.benchmarks.plain_kernel import launch_plain
 from tvai_mca.kernels import backend, configs
-from tvai_mca.plan import Call
+from tvai_mca.testing.problems import FEATURES, PASSES, Problem, Shape
 
 # Bytes of shared memory that one program may use.
 TARGETS = {
+    "sm75": 65_536,
     "sm80": 166_912,
     "sm86": 101_376,
     "sm89": 101_376,
@@ -40,8 +39,6 @@ TARGETS = {
     "sm120": 101_376,
     "gfx942": 65_536,
 }
-PASSES = ("prefill", "decode", "twin", "training")
-FEATURES = ("boost", "mca", "rope", "cap", "sums")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,8 +67,11 @@ def kind_of(target: str) -> str:
 
 
 @contextlib.contextmanager
-def compile_only(target: str) -> Iterator[list[Any]]:
-    """Turn launches on CPU tensors into compilations for `target`, and collect the kernels."""
+def compile_only(target: str, only: str | None = None) -> Iterator[list[Any]]:
+    """Turn launches on CPU tensors into compilations for `target`, and collect the kernels.
+
+    With `only`, kernels of any other name are passed over.
+    """
     kind = kind_of(target)
     gpu = GPUTarget("hip", target, 64) if kind == "amd" else GPUTarget("cuda", int(target[2:]), 32)
     driver = mock.Mock(get_current_target=lambda: gpu, get_current_device=lambda: target)
@@ -79,7 +79,8 @@ def compile_only(target: str) -> Iterator[list[Any]]:
     run = triton.JITFunction.run
 
     def warm_up(function: Any, *args: Any, **options: Any) -> None:
-        kernels.append(run(function, *args, **options | {"warmup": True}))
+        if only in (None, function.__name__):
+            kernels.append(run(function, *args, **options | {"warmup": True}))
 
     with (
         mock.patch.object(triton.runtime.driver, "_active", driver),
@@ -90,36 +91,13 @@ def compile_only(target: str) -> Iterator[list[Any]]:
         yield kernels
 
 
-def run_pass(
-    name: str, dtype: torch.dtype, dim: int, features: list[str], n_keys: int = 640
-) -> None:
-    """Call the operator as one layer of a model with grouped heads would."""
-    if name == "plain":
-        return launch_plain(dtype, dim)
-    n_queries = {"decode": 1, "twin": 2}.get(name, n_keys)
-    training = name == "training"
-    q, k, v = (
-        torch.zeros(1, heads, length, dim, dtype=dtype, requires_grad=training)
-        for heads, length in ((8, n_queries), (2, n_keys), (2, n_keys))
-    )
-    boost, positions = "boost" in features, torch.arange(n_keys)[None]
-    layout = tvai_mca.Layout(
-        segments=torch.tensor([[[1, n_keys // 2], [n_keys // 2, n_keys]]]) if boost else None,
-        positions=positions.flip(1) if "mca" in features else None,
-    )
-    plan, gains = layout.plan(1, n_queries, n_keys, q.device), torch.rand(2) if boost else None
-    call = Call(q, k, v, plan, 0.1, gains, softcap=50.0 if "cap" in features else None)
-    if name == "twin":
-        call = call._replace(tail_k=k, tail_v=v)
-    elif "rope" in features:
-        angles = torch.zeros(1, n_keys, dim)
-        call = call._replace(cos=angles, sin=angles)
-    if "sums" in features and n_queries <= 2:
-        ops.attend_with_sums(call, "triton")
-        return
-    out = ops.attend(call, "triton")
+def run_once(problem: Problem) -> None:
+    """Launch every kernel that the problem takes."""
+    training = problem.kind == "training"
+    q, k, v = (x.detach().requires_grad_(training) for x in (problem.q, problem.k, problem.v))
+    out = problem.attend(q, k, v, "triton")
     if training:
-        out.backward(torch.zeros_like(out))
+        torch.autograd.grad(out, q, torch.empty_like(out))
 
 
 def inspect(kernel: Any) -> Report:
@@ -175,7 +153,11 @@ def main() -> None:
         options.targets, options.dtypes, options.dims, options.passes
     ):
         with compile_only(target) as kernels:
-            run_pass(name, getattr(torch, dtype), dim, options.features)
+            if name == "plain":
+                launch_plain(getattr(torch, dtype), dim)
+            else:
+                shape, cpu = Shape(1, 8, 2, dim, 640), torch.device("cpu")
+                run_once(Problem(name, options.features, shape, cpu, getattr(torch, dtype), True))
         for report in map(inspect, dict.fromkeys(kernels)):
             if options.json:
                 case = {"target": target, "dtype": dtype, "dim": dim, "pass": name}

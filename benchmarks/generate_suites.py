@@ -12,10 +12,9 @@ import transformers
 
 import tvai_mca
 from tvai_mca.benchmarks import timing, tiny_models, two_pass
-from tvai_mca.benchmarks.operator_suites import describe
+from tvai_mca.checks import first_line
 from tvai_mca.hf.compat import CACHE
 
-SUITES = ("generate", "families")
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
@@ -52,7 +51,7 @@ def _model(name: str, dtype: torch.dtype, device: torch.device) -> Any:
     if name == "SmolVLM":
         return auto.from_pretrained(SMOLVLM, dtype=dtype).to(device)
     if name != "LLaVA-7B":
-        return tiny_models.make_model(name, None)
+        return tiny_models.make_model(name, None).to(device)
     config = transformers.LlavaConfig(text_config={"model_type": "llama", "vocab_size": 32064})
     with device:
         return auto.from_config(config, dtype=dtype).eval()
@@ -60,7 +59,8 @@ def _model(name: str, dtype: torch.dtype, device: torch.device) -> Any:
 
 def _inputs(case: Case, model: Any) -> dict[str, Any]:
     if case.model not in ("SmolVLM", "LLaVA-7B"):
-        return tiny_models.make_batch(case.model, *["3I9"] * case.batch)
+        tiny = tiny_models.make_batch(case.model, *["3I9"] * case.batch)
+        return {name: x.to(model.device) for name, x in tiny.items()}
     smol, generator = case.model == "SmolVLM", torch.Generator().manual_seed(0)
     before, image, after = (5, 64, 14) if smol else (35, 576, 29)
     ids = torch.randint(100, 30000, (case.batch, before + image + after), generator=generator)
@@ -108,13 +108,15 @@ class _Run:
         return runner.caches
 
 
-def run_case(case: Case, device: torch.device, quick: bool) -> dict[str, Any]:
+def run_case(case: Case, device: torch.device, quick: bool, backend: str | None) -> dict[str, Any]:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     torch.compiler.reset()
     stock = _model(case.model, getattr(torch, case.dtype), device)
     # Copies that share the weights, so that no contender carries another's hooks.
     ours, eager = (copy.deepcopy(stock, {id(p): p for p in stock.parameters()}) for _ in range(2))
     ours.set_attn_implementation("tvai_triton")
-    settings = tvai_mca.configure(ours, instruction_start=1)
+    settings = tvai_mca.configure(ours, instruction_start=1, backend=backend)
     method = two_pass.Method(*list(vars(settings).values())[:5])
     run = _Run(case, _inputs(case, stock))
     jobs: dict[str, Callable[[], list[Any]]] = {
@@ -135,7 +137,7 @@ def run_case(case: Case, device: torch.device, quick: bool) -> dict[str, Any]:
                 rows[name]["peak_bytes"] = timing.peak_bytes(job, device)
             times[name] = []
         except Exception as error:  # out of memory, most likely
-            rows[name]["error"] = describe(error)
+            rows[name]["error"] = first_line(error)
     for _ in range(2 if quick else 3 if case.model in ("SmolVLM", "LLaVA-7B") else 9):
         for name, samples in times.items():
             jobs[name]()

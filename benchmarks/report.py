@@ -6,6 +6,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from tvai_mca.benchmarks.cases import SUITES
+from tvai_mca.testing.machine import one_line
+
 RESULTS = Path(__file__).resolve().with_name("results")
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "performance.md"
 MARKER = "<!-- python -m benchmarks.report writes everything below -->\n"
@@ -21,18 +24,28 @@ _TITLES = {
 Json = dict[str, Any]
 
 
-def slug(name: str) -> str:
-    return re.sub(r"\W+", "-", name.lower()).strip("-")
+def path(folder: Path, device: str, extension: str) -> Path:
+    slug = re.sub(r"\W+", "-", device.lower()).strip("-")
+    return folder / f"{slug}.{extension}"
 
 
-def load(folder: Path) -> dict[str, list[Json]]:
-    """Each device's suites, in the page's order."""
-    devices: dict[str, list[Json]] = {}
-    for suite in _TITLES:
-        for path in sorted(folder.glob(f"*-{suite}.json")):
-            result = json.loads(path.read_bytes())
-            devices.setdefault(result["device"], []).append(result)
+def load(folder: Path) -> dict[str, dict[str, Json]]:
+    """Results by device and suite. A file holds a list of suites, or one alone."""
+    devices: dict[str, dict[str, Json]] = {}
+    for file in sorted(folder.glob("*.json")):  # a device's list comes after its lone suites
+        try:
+            stored = json.loads(file.read_bytes())
+        except ValueError as error:
+            raise ValueError(f"{file} is not JSON: {error}") from None
+        for result in stored if isinstance(stored, list) else [stored]:
+            if isinstance(result, dict) and {"device", "suite", "cases"} <= result.keys():
+                devices.setdefault(result["device"], {})[result["suite"]] = result
     return devices
+
+
+def failed(case: Json | None) -> bool:
+    """Whether a case has no time of ours."""
+    return case is None or "error" in case["contenders"]["ours"]
 
 
 def table(rows: Iterable[Sequence[str]]) -> str:
@@ -44,12 +57,9 @@ def table(rows: Iterable[Sequence[str]]) -> str:
 
 
 def heading(result: Json) -> str:
-    packages = ", ".join(f"{name} {version}" for name, version in result["versions"].items())
     flops, copy = result["ceilings"]["flops"] / 1e12, result["ceilings"]["bytes"] / 1e9
-    return (
-        f"{result['device']}; {packages}. A {result['dtype']} matrix product reaches "
-        f"{flops:.3g} TFLOP/s, and a copy {copy:.0f} GB/s."
-    )
+    ceilings = f"A matrix product reaches {flops:.3g} TFLOP/s, and a copy {copy:.0f} GB/s."
+    return f"{one_line(result)} {ceilings}"
 
 
 def _time(seconds: float | None) -> str:
@@ -74,8 +84,10 @@ def _rate(case: Json, row: Json, result: Json) -> str:
 
 def details(case: Json, result: Json) -> str:
     """Everything measured in one case."""
+    ours = case["contenders"]["ours"].get("seconds")
     columns = {
         "time": lambda row: f"{_time(row['seconds'])} ±{row['spread']:.0%}",
+        "over ours": lambda row: f"{row['seconds'] / ours:.2f}×" if ours else "",
         "graph": lambda row: _time(row.get("graph_seconds")),
         "host": lambda row: _time(row.get("host_seconds")),
         "first token": lambda row: _time(row.get("first_token_seconds")),
@@ -87,10 +99,12 @@ def details(case: Json, result: Json) -> str:
     timed = {name: row for name, row in case["contenders"].items() if "seconds" in row}
     used = {title: cell for title, cell in columns.items() if any(map(cell, timed.values()))}
     rows = [["", *used]] + [[name, *(c(row) for c in used.values())] for name, row in timed.items()]
-    errors = [
-        f"{name}: {row['error']}" for name, row in case["contenders"].items() if "error" in row
-    ]
-    return "\n".join([table(rows), *errors])
+    lines = [table(rows)] if timed else []
+    for name, row in case["contenders"].items():
+        lines += [f"{name}: {row[key]}" for key in ("error", "note") if key in row]
+    if "plan_seconds" in case:
+        lines.append(f"planning, once for all layers: {_time(case['plan_seconds'])}")
+    return "\n".join(lines)
 
 
 def speedups(case: Json, key: str = "seconds") -> dict[str, float]:
@@ -115,12 +129,14 @@ def summary(result: Json) -> str:
     cases = result["cases"]
     others = list(dict.fromkeys(name for case in cases.values() for name in speedups(case)))
     graphs = any(best_peer(case, "graph_seconds") for case in cases.values())
-    memory = "cache" if result["suite"] in ("generate", "families") else "peak"
+    operator = result["suite"] in SUITES
+    memory = "peak" if operator else "cache"
 
     def ratio(x: float | None) -> str:
         return "" if x is None else f"{x:.2f}×"
 
-    rows = [["case", "ours", "rate", memory, "best peer", *["in graphs"] * graphs, *others]]
+    rows = [["case", "ours", *["planning"] * operator, "rate", memory, "best peer"]]
+    rows[0] += [*["in graphs"] * graphs, *others]
     for label, case in cases.items():
         own, against = case["contenders"]["ours"], speedups(case)
         if "error" in own:
@@ -130,6 +146,7 @@ def summary(result: Json) -> str:
             [
                 label,
                 f"{_time(own['seconds'])} ±{own['spread']:.0%}",
+                *[_time(case.get("plan_seconds"))] * operator,
                 _rate(case, own, result),
                 _size(own[f"{memory}_bytes"]),
                 f"**{ratio(best)}**" if (best := best_peer(case)) else "",
@@ -137,35 +154,55 @@ def summary(result: Json) -> str:
                 *(ratio(against.get(name)) for name in others),
             ]
         )
-    skipped = (
-        f"\n\nNot reached in time: {'; '.join(result['skipped'])}." if result["skipped"] else ""
-    )
-    return table(rows) + skipped
+    notes = [
+        f"In {label}, {row['note']}."
+        for label, case in cases.items()
+        for row in case["contenders"].values()
+        if "note" in row
+    ]
+    if result["skipped"]:
+        notes.append(f"Not reached in time: {'; '.join(result['skipped'])}.")
+    return "\n\n".join([table(rows), *dict.fromkeys(notes)])
 
 
-def plot(results: list[Json], path: Path) -> None:
+def sections(suites: dict[str, Json], picture: str) -> list[str]:
+    """One device's results, as paragraphs of Markdown."""
+    results = _in_order(suites.values())
+    device, headings = results[0]["device"], {one_line(r): heading(r) for r in results}
+    parts = [f"## Results on {device}", *(h.partition("; ")[2] for h in headings.values())]
+    parts.append(f"![Ratios to the best peer]({picture})")
+    return parts + [f"### {_TITLES[result['suite']]}\n\n{summary(result)}" for result in results]
+
+
+def _in_order(results: Iterable[Json]) -> list[Json]:
+    return sorted(results, key=lambda result: list(_TITLES).index(result["suite"]))
+
+
+def plot(results: Iterable[Json], file: Path) -> None:
     from matplotlib.figure import Figure
 
+    results = _in_order(results)
     bars = {
         f"{result['suite']}: {label}": best
         for result in results
         for label, case in result["cases"].items()
         if result["suite"] != "families" and (best := best_peer(case))
     }
-    figure = Figure(figsize=(8, 1.2 + 0.22 * len(bars)), layout="constrained")
+    figure = Figure(figsize=(8, 1.4 + 0.22 * len(bars)), layout="constrained")
     axes = figure.subplots()
     colours = ["#2b6cb0" if x >= 1 else "#c53030" for x in bars.values()]
     axes.bar_label(axes.barh(list(bars), list(bars.values()), color=colours), fmt=" %.2f×", size=8)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set(title=results[0]["device"], xlabel="the best peer's time over ours")
+    axes.margins(x=0.08)
     axes.set_ylim(len(bars) - 0.3, -0.7)
     axes.tick_params(labelsize=8)
     axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(path, dpi=90)
+    figure.savefig(file, dpi=90)
 
 
-def _compiler_section(path: Path) -> str:
-    reports = [json.loads(line) for line in path.read_bytes().splitlines()]
+def _compiler_section(file: Path) -> str:
+    reports = [json.loads(line) for line in file.read_bytes().splitlines()]
     rows = [
         ["target", "D", "kernel", "shared memory", "registers", "instructions by loop", "spills"]
     ]
@@ -182,14 +219,12 @@ def _compiler_section(path: Path) -> str:
 
 def page() -> str:
     parts = [PAGE.read_text(encoding="utf-8").partition(MARKER)[0] + MARKER.rstrip()]
-    for device, results in load(RESULTS).items():
-        picture = f"![Ratios to the best peer](../benchmarks/results/{slug(device)}.png)"
-        parts += [f"## Results on {device}", heading(results[0]).partition("; ")[2], picture]
-        parts += [f"### {_TITLES[result['suite']]}\n\n{summary(result)}" for result in results]
+    for device, suites in load(RESULTS).items():
+        parts += sections(suites, path(Path("../benchmarks/results"), device, "png").as_posix())
     return "\n\n".join([*parts, _compiler_section(RESULTS / "compiler.jsonl")]) + "\n"
 
 
 if __name__ == "__main__":
     for name, suites in load(RESULTS).items():
-        plot(suites, RESULTS / f"{slug(name)}.png")
+        plot(suites.values(), path(RESULTS, name, "png"))
     PAGE.write_text(page(), encoding="utf-8")

@@ -1,133 +1,231 @@
-"""Sweep tile configurations, and write the table that the kernels read.
+"""Time candidate tiles on this card, and keep the winners.
 
-Candidates are compiled in parallel, and dropped if they overflow shared memory, spill in a loop or
-serialise wgmma. With a GPU, the rest are checked and timed, and the fastest is written. Without
-one they are listed by instruction count, and an entry changes only if it was itself dropped.
+A winner must fit with every feature on, pass the parity rule, and beat the shipped tiles by more
+than noise. `tvai-mca bench --tune` keeps winners in the user's cache. Run from a clone, this module
+also writes them to the shipped table.
 """
 
 import argparse
 import concurrent.futures
+import dataclasses
 import itertools
 import json
-import math
-import multiprocessing
 import os
-from collections.abc import Sequence
+import statistics
+import sys
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any, TextIO
 
 import torch
+import triton
 
 from tvai_mca.benchmarks import compiler, timing
-from tvai_mca.benchmarks.cases import Case, Problem
-from tvai_mca.benchmarks.operator_suites import as_job, check
+from tvai_mca.benchmarks.candidates import TILES, Candidate, Compiled, candidates, compile_apart
+from tvai_mca.benchmarks.cases import Case, Workload
+from tvai_mca.benchmarks.operator_suites import COLD_BYTES, as_job, in_turns
 from tvai_mca.benchmarks.peers import ours
-from tvai_mca.kernels import configs
-from tvai_mca.kernels.configs import Tiles
+from tvai_mca.checks import first_line
+from tvai_mca.kernels import backend, configs, tiles
+from tvai_mca.kernels.tiles import Tiles
+from tvai_mca.testing.parity import require
+from tvai_mca.testing.problems import Problem, Shape
 
-# block_m, block_n, warps and stages.
-_SPACE = {
-    "forward": ((64, 128), (32, 64, 128), (4, 8), (2, 3)),
-    "decode": ((16,), (32, 64, 128), (4, 8), (2, 3, 4)),
-    "dq": ((64, 128), (32, 64, 128), (4, 8), (2, 3)),
-    "dkdv": ((16, 32, 64), (64, 128), (4, 8), (2, 3)),
+# The suites that a kernel is timed on.
+_SUITES = {
+    "decode": ("twin",),
+    "forward": ("prefill", "mca"),
+    "dq": ("training",),
+    "dkdv": ("training",),
 }
-# A short and a long case for each kernel: suite, batch and the image's side.
-_CASES = {
-    "forward": (("mca", 8, 24), ("prefill", 1, 64)),
-    "decode": (("twin", 1, 24), ("twin", 16, 48)),
-    "dq": (("training", 8, 24), ("training", 1, 64)),
-}
-_CASES["dkdv"] = _CASES["dq"]
-_MODELS = {64: "smolvlm", 128: "llava"}
+# A short and a long prompt for each head size.
+SHAPES = [
+    Shape(batch, *heads, length)
+    for heads in ((32, 32, 128), (9, 3, 64))
+    for batch, length in ((8, 640), (1, 4160))
+]
+QUICK_SHAPES = [Shape(1, 2, 1, 64, 70)]
+_VENDOR_LENGTHS = (16384, 8192, 4096, 2048, 1024)
+_LAYERS = 32
+_NOISE = 0.02
 
 
-def candidates(key: str) -> list[Tiles]:
-    kind, kernel, _ = key.split()
-    tma = (False, True) if (kind, kernel) == ("sm90", "forward") else (False,)
-    drawn = (Tiles(*fields) for fields in itertools.product(*_SPACE[kernel], tma))
-    return list(dict.fromkeys([configs.TABLE[key], *drawn]))
+@dataclasses.dataclass(frozen=True)
+class Tuner:
+    """On a CPU, it rehearses: it compiles for sm_90, and times the interpreter.
+
+    `quick` tries one candidate beside the shipped tiles, and one short length for cuDNN.
+    """
+
+    device: torch.device
+    dtype: torch.dtype
+    shapes: Sequence[Shape]
+    log: TextIO
+    quick: bool = False
+
+    def run(self, kernels: Sequence[str] = tuple(TILES), resume: bool = False) -> dict[str, Tiles]:
+        """Store each entry's winner as soon as it is known, and return this card's winners."""
+        card = configs.gpu(self.device)
+        if self.device.type != "cuda" and not backend.INTERPRETED:
+            raise ValueError("tuning times the Triton kernels, which needs a GPU")
+        if self.dtype == torch.float32 or card.kind == "sm75":
+            raise ValueError("only 16-bit kernels on sm_80 and later cards have tiles to tune")
+        if max(shape.head_dim for shape in self.shapes) > 256:
+            raise ValueError("the kernels take heads of up to 256")
+        done = tiles.load_tuned(card.name) if resume else {}
+        cases: dict[str, list[Case]] = {}
+        for kernel, shape in itertools.product(kernels, self.shapes):
+            if (key := card.key(kernel, shape.head_dim)) not in done:
+                cases.setdefault(key, []).extend(Case(suite, shape) for suite in _SUITES[kernel])
+        for key, fitting in self.compiled(cases, *self._target()):
+            if (winner := self._winner(fitting, cases[key])) is None:
+                raise ValueError(f"no tiles for {key} both fit and pass; run tvai-mca check")
+            if winner.kernel == "forward":
+                winner = self._with_vendor(winner, cases[key][0].shape)
+            self._say(winner, "kept")
+            tiles.save_tuned(card.name, {key: winner.tiles})
+        return tiles.load_tuned(card.name)
+
+    def compiled(
+        self, cases: Mapping[str, Sequence[Case]], target: str, most_shared: int
+    ) -> Iterator[tuple[str, list[Candidate]]]:
+        """Each entry's candidates that fit. Later entries compile while earlier ones are timed."""
+        pool = concurrent.futures.ThreadPoolExecutor(min(16, os.cpu_count() or 1))
+        try:
+            futures = {
+                key: {
+                    candidate: pool.submit(compile_apart, candidate, target, self.dtype, own)
+                    for candidate in candidates(key)[: 2 if self.quick else None]
+                }
+                for key, own in cases.items()
+            }
+            for key, own in futures.items():
+                yield key, [c for c, job in own.items() if self._fits(c, job.result(), most_shared)]
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _target(self) -> tuple[str, int]:
+        """The compiler's name for the card, and the shared memory that one program may use."""
+        if self.device.type != "cuda":
+            return "sm90", compiler.TARGETS["sm90"]
+        driver = triton.runtime.driver.active
+        arch = driver.get_current_target().arch
+        limits = driver.utils.get_device_properties(driver.get_current_device())
+        return arch if torch.version.hip else f"sm{arch}", limits["max_shared_mem"]
+
+    def _fits(self, candidate: Candidate, compiled: Compiled, most_shared: int) -> bool:
+        """Spills rule nothing out: the clock tells what they cost."""
+        shared_bytes, spills, error = compiled
+        if shared_bytes > most_shared:
+            error = f"needs {shared_bytes:,} B of shared memory, and there are {most_shared:,}"
+        self._say(
+            candidate,
+            f"dropped: {error}" if error else f"fits in {shared_bytes:,} B, with {spills} spills",
+        )
+        return error is None
+
+    def _winner(self, fitting: Sequence[Candidate], cases: Sequence[Case]) -> Candidate | None:
+        workloads = [Workload(case, self.device, self.dtype) for case in cases]
+        costs = {}
+        for candidate in fitting:
+            try:
+                with configs.trying(*candidate):
+                    seconds = statistics.geometric_mean(map(self._seconds, workloads))
+            except Exception as error:
+                self._say(candidate, f"dropped: {first_line(error)}")
+                continue
+            self._say(candidate, f"{seconds * 1e6:,.1f} µs")
+            shipped = candidate == candidates(candidate.key)[0]
+            costs[candidate] = seconds * (1 - _NOISE * shipped)
+        for candidate in sorted(costs, key=costs.__getitem__):
+            hardest = (Problem(*recipe, self.device, self.dtype) for recipe in candidate.hardest())
+            if self._passes(candidate, [*hardest, *workloads]):
+                return candidate
+        return None
+
+    def _seconds(self, workload: Workload) -> float:
+        layers = workload.layers(0 if self.quick else COLD_BYTES)
+        jobs = [as_job(layer, ours(layer, "triton")) for layer in layers]
+        job = in_turns(jobs, itertools.cycle(range(len(jobs))))
+        gpu = self.device.type == "cuda"
+        return timing.graph_seconds(job) if gpu else timing.seconds(job, self.device)
+
+    def _passes(self, candidate: Candidate, problems: Sequence[Problem]) -> bool:
+        try:
+            with configs.trying(*candidate):
+                require(parity for problem in problems for parity in problem.check("triton"))
+        except Exception as error:
+            self._say(candidate, f"dropped: {first_line(error)}")
+            return False
+        return True
+
+    def _with_vendor(self, winner: Candidate, shape: Shape) -> Candidate:
+        """Give cuDNN the prefills from the shortest length at and above which it wins."""
+        chosen = winner
+        for length in (shape.length,) if self.quick else _VENDOR_LENGTHS:
+            rival = winner._replace(tiles=winner.tiles._replace(vendor_from=length))
+            prompt = shape._replace(batch=1, length=length)
+            if not self._passes(
+                rival, [Workload(Case("prefill", prompt), self.device, self.dtype)]
+            ):
+                break
+            own, vendor = (self._prompt_seconds(c, prompt) for c in (winner, rival))
+            self._say(rival, f"{own / vendor:.2f}× the speed of our kernel at {length:,} tokens")
+            if vendor > own * (1 - _NOISE):
+                break
+            chosen = rival
+        return chosen
+
+    def _prompt_seconds(self, candidate: Candidate, shape: Shape) -> float:
+        """A model's layers on a new length, so that cuDNN pays for building its plan."""
+        times = []
+        with configs.trying(*candidate):
+            for extra in range(1, 4):
+                case = Case("prefill", shape._replace(length=shape.length + extra))
+                job = ours(Workload(case, self.device, self.dtype), "triton")
+                times.append(timing.seconds(job, self.device, 1 if self.quick else _LAYERS))
+        return statistics.median(times)
+
+    def _say(self, candidate: Candidate, verdict: str) -> None:
+        print(f"{candidate.key}: {candidate.tiles}: {verdict}", file=self.log, flush=True)
 
 
-def static_cost(target: str, key: str, tiles: Tiles, cases: Sequence[Case]) -> float | str:
-    """Issued instructions per score in the shortest loop, or why the candidate is dropped."""
-    kernel, before = key.split()[1], configs.TABLE[key]
-    configs.set_tiles(key, tiles)
-    try:
-        with compiler.compile_only(target) as compiled:
-            for case in cases:
-                problem = Problem(case, torch.device("cpu"), torch.bfloat16, blank=True)
-                as_job(problem, ours(problem, "triton"))()
-    except Exception as error:  # some tiles are beyond the compiler
-        return type(error).__name__
-    finally:
-        configs.set_tiles(key, before)
-    reports = [compiler.inspect(k) for k in set(compiled) if k.name == f"{kernel}_kernel"]
-    loops = [loop for report in reports for loop in report.loops]
-    if any(report.shared_bytes > compiler.TARGETS[target] for report in reports):
-        return "shared memory"
-    if any(loop.spills for loop in loops) or any(report.serialised for report in reports):
-        return "spills" if any(loop.spills for loop in loops) else "wgmma serialised"
-    shortest = min((loop.instructions for loop in loops), default=0)
-    return shortest * tiles.warps / (tiles.block_m * tiles.block_n)
-
-
-def measured_cost(key: str, tiles: Tiles, problems: Sequence[Problem]) -> float | str:
-    """The geometric mean of the cases' times in microseconds, or why the candidate is dropped."""
-    before, times = configs.TABLE[key], []
-    configs.set_tiles(key, tiles)
-    try:
-        for problem in problems:
-            job = as_job(problem, ours(problem, "triton"))
-            check(problem, job())
-            gpu = problem.device.type == "cuda"
-            times.append(timing.graph_seconds(job) if gpu else timing.seconds(job, problem.device))
-    except Exception as error:
-        return f"{type(error).__name__}: {error}"[:80]
-    finally:
-        configs.set_tiles(key, before)
-    return 1e6 * math.prod(times) ** (1 / len(times))
-
-
-def write_table(path: Path) -> None:
-    lines = (f'  "{key}": {json.dumps(tiles._asdict())}' for key, tiles in configs.TABLE.items())
+def ship(winners: Mapping[str, Any], path: Path) -> None:
+    """Write the shipped table, with these entries changed."""
+    table = {key: own._asdict() for key, own in tiles.SHIPPED.items()} | dict(winners)
+    lines = (f'  "{key}": {json.dumps(fields)}' for key, fields in table.items())
     path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
-
-
-def _sweep(pool: concurrent.futures.Executor, target: str, key: str, on_gpu: bool) -> Tiles:
-    _, kernel, dim = key.split()
-    cases = [Case(suite, _MODELS[int(dim)], batch, side) for suite, batch, side in _CASES[kernel]]
-    futures = {t: pool.submit(static_cost, target, key, t, cases) for t in candidates(key)}
-    costs = {tiles: future.result() for tiles, future in futures.items()}
-    if on_gpu:
-        problems = [Problem(case, torch.device("cuda"), torch.bfloat16) for case in cases]
-        for tiles, cost in costs.items():
-            costs[tiles] = cost if isinstance(cost, str) else measured_cost(key, tiles, problems)
-    kept = {tiles: cost for tiles, cost in costs.items() if not isinstance(cost, str)}
-    unit, current = "µs" if on_gpu else "instructions per score", configs.TABLE[key]
-    for tiles, cost in costs.items():
-        print(key, tiles, cost if isinstance(cost, str) else f"{cost:.3f} {unit}", flush=True)
-    keep_current = not kept or (current in kept and not on_gpu)
-    return current if keep_current else min(kept, key=kept.__getitem__)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.tune", description=__doc__)
-    parser.add_argument("--target", choices=compiler.TARGETS, help="prune for this card; no timing")
-    parser.add_argument("--kernels", nargs="+", choices=_SPACE, default=list(_SPACE))
-    parser.add_argument("--dims", nargs="+", type=int, choices=_MODELS, default=[128, 64])
-    parser.add_argument("--output", type=Path, default=configs.TABLE_PATH)
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--target", choices=compiler.TARGETS, help="only list what fits this card")
+    source.add_argument("--winners", type=Path, help="ship this file of winners, and time nothing")
+    parser.add_argument("--kernels", nargs="+", choices=TILES, default=list(TILES))
+    parser.add_argument("--dims", nargs="+", type=int, choices=(64, 128), default=[128, 64])
+    parser.add_argument("--output", type=Path, default=tiles.SHIPPED_PATH)
     options = parser.parse_args()
-    on_gpu = options.target is None
-    if on_gpu and (not torch.cuda.is_available() or torch.version.hip):
-        parser.error("there is no NVIDIA GPU here; give --target")
-    target = options.target or "sm{}{}".format(*torch.cuda.get_device_capability())
-    context = multiprocessing.get_context("spawn")
-    with concurrent.futures.ProcessPoolExecutor(min(16, os.cpu_count() or 1), context) as pool:
-        for dim, kernel in itertools.product(options.dims, options.kernels):
-            key = f"{compiler.kind_of(target)} {kernel} {dim}"
-            configs.set_tiles(key, _sweep(pool, target, key, on_gpu))
-            print(f"{key}: chose {configs.TABLE[key]}\n")
-            write_table(options.output)
+    shapes = [shape for shape in SHAPES if shape.head_dim in options.dims]
+    tuner = Tuner(torch.device("cuda"), torch.bfloat16, shapes, sys.stdout)
+    if options.target is not None:
+        card = configs.Gpu(compiler.kind_of(options.target), 0)
+        keys = (card.key(kernel, dim) for kernel in options.kernels for dim in options.dims)
+        list(
+            tuner.compiled(
+                dict.fromkeys(keys, ()), options.target, compiler.TARGETS[options.target]
+            )
+        )
+    elif options.winners is not None:
+        if options.winners.name.startswith("interpreter"):
+            parser.error("those winners are a rehearsal's; ship only what a card has timed")
+        ship(json.loads(options.winners.read_bytes())["tiles"], options.output)
+    elif torch.cuda.is_available():
+        ship(
+            {key: own._asdict() for key, own in tuner.run(options.kernels).items()}, options.output
+        )
+    else:
+        parser.error("there is no GPU here; give --target")
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from tests.support.devices import needs_triton
 
@@ -50,9 +51,11 @@ def test_main_loops_are_clean(target, dim, dtype):
 @pytest.mark.parametrize(
     ("target", "dims", "dtype"),
     [
+        ("sm75", "128", "float16"),
         ("sm86", "128", "float16"),
         ("sm89", "256", "bfloat16"),
         ("sm89", "128 256", "float32"),
+        ("sm90", "128", "bfloat16"),
         ("sm100", "72", "bfloat16"),
         ("gfx942", "128", "bfloat16"),
     ],
@@ -118,13 +121,13 @@ def test_the_unmasked_loop_is_as_short_as_a_plain_kernels():
     assert shortest[0] <= 1.05 * shortest[1]
 
 
-def test_the_tuner_drops_tiles_that_do_not_fit_and_compiles_tma():
-    program = """
-from tvai_mca.benchmarks.cases import Case
-from tvai_mca.benchmarks.tune import Tiles, static_cost
+@pytest.mark.parametrize("tma", [False, True])
+def test_a_candidate_is_compiled_with_every_feature(tma):
+    """The larger tiles fit a plain prefill on an H100, and not MCA with a boost."""
+    from tvai_mca.benchmarks.candidates import Candidate, Tiles, compile_apart
+    from tvai_mca.benchmarks.compiler import TARGETS
 
-cases = [Case("prefill", "llava", 1, 8)]
-print(static_cost("sm89", "sm89 forward 128", Tiles(64, 128, 8, 3), cases))
-print(0 < static_cost("sm90", "sm90 forward 128", Tiles(128, 64, 8, 3, tma=True), cases) < 1)
-"""
-    assert run("-c", program).splitlines() == ["shared memory", "True"]
+    candidate = Candidate("sm90 forward 128", Tiles(128, 128, 8, 2 if tma else 3, tma))
+    compiled = compile_apart(candidate, "sm90", torch.bfloat16, [])
+    assert compiled.error is None
+    assert (0 < compiled.shared_bytes <= TARGETS["sm90"]) == tma
