@@ -11,7 +11,11 @@ import torch
 SYNONYMS_URL = "https://raw.githubusercontent.com/LisaAnne/Hallucination/master/data/synonyms.txt"
 SYNONYMS_SHA256 = "b685537b36fe21b791c87151b96a991ceb582edff19f3da204dcc7a7905502f2"
 
-_WORD = re.compile(r"\w+(?:-\w+)*")  # as in the usual scorer, "cat-shaped" names no cat
+_WORD = re.compile(r"[^\W_]+(?:-[^\W_]+)*")  # as in the usual scorer, "cat-shaped" names no cat
+# Punctuation and line ends are tokens too, so that no name is merged across them. One underscore
+# between words stands for a space.
+_TOKEN = re.compile(rf"{_WORD.pattern}|[^\w\s]|\n|\b_|_\b|__")
+_TRIMMED = re.compile(r"[^\W_](.*[^\W_])?")
 _ANIMALS = "bird cat dog horse sheep cow elephant bear zebra giraffe animal cub".split()  # noqa: SIM905
 # Pairs in which the first word names no object, and what is left of each.
 _PAIRS: dict[tuple[str, ...], str] = {
@@ -23,7 +27,15 @@ _PAIRS: dict[tuple[str, ...], str] = {
 
 
 def words_of(text: str) -> list[str]:
-    return _WORD.findall(unicodedata.normalize("NFC", text).lower())
+    return _WORD.findall(_folded(text))
+
+
+def _tokens_of(text: str) -> tuple[str, ...]:
+    return tuple(_TOKEN.findall(_folded(text)))
+
+
+def _folded(text: str) -> str:
+    return unicodedata.normalize("NFC", text).lower()
 
 
 class Vocabulary:
@@ -34,8 +46,8 @@ class Vocabulary:
 
         self._classes: dict[tuple[str, ...], str | None] = {}
         for line in filter(words_of, text.splitlines()):
-            names = [tuple(words) for name in line.split(",") if (words := words_of(name))]
-            self._classes |= dict.fromkeys(names, " ".join(names[0]))
+            names = [name[0] for part in line.split(",") if (name := _TRIMMED.search(part))]
+            self._classes |= dict.fromkeys(map(_tokens_of, names), " ".join(words_of(names[0])))
         self.names = set(self._classes.values())
         self._classes |= {pair: self._classes.get((rest,)) for pair, rest in _PAIRS.items()}
         self._longest = max(map(len, self._classes))
@@ -51,9 +63,9 @@ class Vocabulary:
 
     def mentions(self, text: str) -> list[str]:
         """The class of each mention, in order and with repeats."""
-        words = [self._singular.get(word, word) for word in words_of(text)]
+        words = [self._singular.get(word, word) for word in _tokens_of(text)]
         if "toilet" in words:
-            words = [word for word in words if word != "seat"]
+            words = ["" if word == "seat" else word for word in words]
         found, start = [], 0
         while start < len(words):
             runs = (tuple(words[start : start + n]) for n in range(self._longest, 0, -1))

@@ -31,8 +31,8 @@ def pope(answers: Sequence[str], labels: Sequence[str], rule: str = "official") 
 def says_yes(answer: str, rule: str) -> bool:
     """The official rule reads up to the first full stop. TVAI's reads on, and knows more noes."""
     if rule == "official":
-        return {"No", "no", "not"}.isdisjoint(answer.split(".")[0].replace(",", "").split(" "))
-    words = re.sub("[.,]", "", answer).split(" ")
+        return {"No", "no", "not"}.isdisjoint(answer.split(".")[0].replace(",", "").split())
+    words = re.sub("[.,]", "", answer).split()
     return not any(word in ("No", "no", "not", "NO") or word.endswith("n't") for word in words)
 
 
