@@ -10,6 +10,11 @@ from tvai_mca.eval.pictures import load_picture
     [
         ("L", 100, "grey.png", (100, 100, 100)),
         ("I;16", 100 * 256, "deep.png", (100, 100, 100)),
+        ("I;16", 100 * 256, "deep.pgm", (100, 100, 100)),
+        ("I;16B", 0, "black.tiff", (0, 0, 0)),
+        ("I", 100 * 2**23, "int32.tiff", (100, 100, 100)),
+        ("F", 0.5, "float.tiff", (128, 128, 128)),
+        ("F", 1.0, "float.pfm", (255, 255, 255)),
         ("CMYK", (0, 255, 255, 0), "print.tiff", (255, 0, 0)),
         ("RGBA", (0, 0, 0, 0), "clear.png", (255, 255, 255)),
         ("LA", (0, 0), "clear-grey.png", (255, 255, 255)),
@@ -19,6 +24,24 @@ from tvai_mca.eval.pictures import load_picture
 def test_modes(tmp_path, mode, colour, name, expected):
     Image.new(mode, (4, 4), colour).save(tmp_path / name)
     assert load_picture(tmp_path / name).getpixel((0, 0)) == expected
+
+
+@pytest.mark.parametrize(
+    ("mode", "value"),
+    [("I", 60_000), ("I", -5), ("I;16", 255), ("I;16", 4095), ("F", 200.0), ("F", float("nan"))],
+)
+def test_samples_that_would_be_all_black_or_white_are_refused(tmp_path, mode, value):
+    Image.new(mode, (4, 4), value).save(tmp_path / "scan.tiff")
+    with pytest.raises(OSError, match=r"scan\.tiff: its samples run"):
+        load_picture(tmp_path / "scan.tiff")
+
+
+def test_a_png_with_a_zeroed_tail_gets_one_line(cli, tmp_path):
+    noise = np.random.default_rng(0).integers(256, size=(256, 256, 3), dtype=np.uint8)
+    Image.fromarray(noise).save(path := tmp_path / "bad.png")
+    data = path.read_bytes()
+    path.write_bytes(data[:65_000].ljust(len(data), b"\0"))
+    assert "bad.png" in cli("describe", path, fails=True)
 
 
 def test_a_photo_taken_sideways_is_turned_upright(tmp_path):
