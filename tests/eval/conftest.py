@@ -2,8 +2,8 @@
 
 import json
 
+import numpy as np
 import pytest
-import skimage.data
 from PIL import Image
 
 from tests.support import smolvlm
@@ -37,6 +37,7 @@ SCENES = {
 
 @pytest.fixture(scope="session")
 def synonyms(tmp_path_factory):
+    pytest.importorskip("inflect")
     path = tmp_path_factory.mktemp("words") / "synonyms.txt"
     path.write_text(SYNONYMS)
     return path
@@ -47,8 +48,9 @@ def coco(tmp_path):
     folder = tmp_path / "coco"
     (folder / "annotations").mkdir(parents=True)
     (folder / "val").mkdir()
-    for n, image in enumerate(SCENES):
-        Image.fromarray(skimage.data.chelsea()[40 * n :: 4, ::4]).save(folder / f"val/{image}.jpg")
+    for image in SCENES:
+        blocks = np.random.default_rng(image).integers(256, size=(3, 4, 3), dtype=np.uint8)
+        Image.fromarray(blocks).resize((112, 75)).save(folder / f"val/{image}.jpg")
     instances = {
         "images": [{"id": image, "file_name": f"{image}.jpg"} for image in SCENES],
         "categories": [{"id": n, "name": name} for n, name in enumerate(CLASSES)],
@@ -77,14 +79,27 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture
+def model(tiny_model):
+    return "--model", tiny_model, "--dtype", "float32", "--max-new-tokens", 5
+
+
+@pytest.fixture
+def chair(model, coco, synonyms):
+    return "eval", "chair", *model, "--coco", coco, "--synonyms", synonyms, "--batch-size", 2
+
+
+@pytest.fixture
 def cli(capsys):
     """Run a command. Returns what it printed, or with `fails` its one line of error."""
 
     def run(*arguments, fails=False):
         capsys.readouterr()
-        status = main([str(argument) for argument in arguments])
+        try:
+            status = main([str(argument) for argument in arguments])
+        except SystemExit as refusal:  # from the parser
+            status = refusal.code
         out, error = capsys.readouterr()
-        assert status == fails, error
+        assert bool(status) == fails, error
         assert not fails or error.count("\n") == 1
         return error if fails else out
 

@@ -8,6 +8,7 @@ import torch
 import tvai_mca
 from tests.support.smolvlm import DATA, needs_data
 from tvai_mca.eval import objects
+from tvai_mca.eval.coco import Coco
 from tvai_mca.eval.tally import Tally
 
 
@@ -25,6 +26,12 @@ from tvai_mca.eval.tally import Tally
         ("two men, the woman's knives", ["person", "person", "knife"]),
         ("buses, a bus, skis and wine glasses", ["bus", "bus", "skis", "wine glass"]),
         ("tied up and seated, a dog-shaped cloud", []),
+        ("It is hot. Dogs lie in the shade.", ["dog"]),
+        ("a baby, dogs; a train (tracks) and wine: glasses", ["person", "dog", "train"]),
+        ("hot\N{EM DASH}dogs, hot - dogs, hot\ndogs, hot\N{HORIZONTAL ELLIPSIS} dogs", ["dog"] * 4),
+        ("a _dog_, a __bus__ and a **hot dog**", ["dog", "bus", "hot dog"]),
+        ("a wine_glass and a hot\N{NO-BREAK SPACE}dog", ["wine glass", "hot dog"]),
+        ("a toilet, and a baby seat dog", ["toilet", "person", "dog"]),
     ],
 )
 def test_mentions(synonyms, text, classes):
@@ -66,6 +73,7 @@ def test_bad_arguments(synonyms):
 
 @needs_data
 def test_published_scores():
+    pytest.importorskip("inflect")
     lines = (DATA / "chair/llava15_opera_500.jsonl").read_bytes().splitlines()
     captions, truth = zip(
         *((r["caption"], r["truth"]) for r in map(json.loads, lines)), strict=True
@@ -133,9 +141,87 @@ def test_score_command(cli, coco, synonyms, tmp_path, form):
         ('{"image_id": 11, "caption": "x"}\n{"image_id": 1', "line 2"),
         ("[3]", "must be a JSON object"),
         ("", "is empty"),
+        pytest.param("[" * 2000 + "]" * 2000, "c.json is not JSON", id="deep"),
+        ('{"image_id": "IMG_0011.jpg", "caption": "x"}', "IMG_0011.jpg has no annotation"),
     ],
 )
 def test_score_command_names_what_is_wrong(cli, coco, synonyms, tmp_path, text, message):
     (tmp_path / "c.json").write_text(text)
     arguments = "score", "chair", tmp_path / "c.json", "--coco", coco, "--synonyms", synonyms
     assert message in cli(*arguments, fails=True)
+
+
+@pytest.fixture
+def score(cli, synonyms, tmp_path, monkeypatch):
+    """Write files of JSON Lines and score them. Returns the words of each printed line."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(files, *options):
+        for name, rows in files.items():
+            (tmp_path / name).parent.mkdir(exist_ok=True)
+            (tmp_path / name).write_text("\n".join(map(json.dumps, rows)))
+        out = cli("score", "chair", *files, "--synonyms", synonyms, *options)
+        return [line.split() for line in out.splitlines()]
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"question_id": 0, "image_id": "000000000014.jpg", "text": "An elephant."},
+        {"image_id": "COCO_val2014_000000000014.jpg", "caption": "An elephant."},
+        {"image_id": "COCO_val2014_000000000014", "text": "A bus?", "answer": "An elephant."},
+        {"image": "C:\\coco\\val\\14.jpg", "response": "An elephant."},
+        {"sentences": [{"image_id": 14, "caption": "An elephant.", "mscoco_gt_words": []}]},
+        {"overall": {}, "imgToEval": {"14": {"image_id": 14, "caption": "An elephant."}}},
+    ],
+)
+def test_published_layouts(score, coco, row):
+    _, _, chair_s, _, recall, *_ = score({"c.json": [row]}, "--coco", coco)
+    assert (chair_s[-1], recall[-1]) == ("0.00", "100.00")
+
+
+def test_a_listed_file_name_wins_over_the_number_in_it(coco):
+    path = coco / "annotations/instances_val.json"
+    path.write_text(path.read_text().replace('"11.jpg"', '"0012.jpg"'))
+    assert [Coco(coco).find(name, "") for name in ("val/0012.jpg", "012.jpg")] == [11, 12]
+
+
+def test_the_usual_scorers_output_brings_its_truth(score):
+    rows = [{"image_id": 1, "caption": "A dog on a bus.", "mscoco_gt_words": ["bus"]}]
+    lines = score({"c.json": [{"sentences": rows, "overall_metrics": {"CHAIRs": 0}}]})
+    assert [line[-1] for line in lines[2:5]] == ["100.00", "50.00", "100.00"]
+
+
+def dogs(caption, *images):
+    return [{"image_id": image, "caption": caption, "truth": ["dog"]} for image in images]
+
+
+def test_each_run_gets_a_column_and_its_parts_are_joined(score):
+    files = {
+        "a/tvai.0.jsonl": dogs("A dog.", 1),
+        "a/tvai.1.jsonl": dogs("A bus.", 2),
+        "b/tvai.0.jsonl": dogs("A dog.", 2) + dogs("A bus.", 1),
+        "b/stock.0.jsonl": dogs("A bus.", 1, 2),
+    }
+    *sizes, _, chair_s = score(files)[:5]
+    assert [size[:2] for size in sizes] == [
+        [name, "2"] for name in ("a/tvai.*.jsonl:", "b/tvai.0.jsonl:", "b/stock.0.jsonl:")
+    ]
+    assert " ".join(chair_s[2:]) == (
+        "50.00 50.00 100.00 +0.00 [-100.00, +100.00] +50.00 [+0.00, +100.00]"
+    )
+
+
+@pytest.mark.parametrize(
+    ("names", "images"), [(("a.jsonl", "b.jsonl"), [3]), (("run_1.jsonl", "run_2.jsonl"), [2, 3])]
+)
+def test_runs_on_other_images_are_neither_blended_nor_compared(score, names, images):
+    files = dict(zip(names, (dogs("A dog.", 1, 2), dogs("A bus.", *images)), strict=True))
+    assert score(files)[2:4] == [list(names), ["CHAIRs", "(%)", "0.00", "100.00"]]
+
+
+def test_one_image_gets_a_change_without_an_interval(score):
+    lines = score({"a.jsonl": dogs("A dog.", 1), "b.jsonl": dogs("A bus.", 1)})
+    assert (lines[2][-1], lines[3][2:]) == ("change", ["0.00", "100.00", "+100.00"])

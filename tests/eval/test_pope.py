@@ -35,6 +35,12 @@ def test_rules_and_unclear_answers():
     assert tvai_mca.eval.pope(answers, ["yes"] * 6, "tvai").unclear == 2 / 6
 
 
+@pytest.mark.parametrize("rule", ["official", "tvai"])
+def test_any_space_ends_a_word(rule):
+    answers = ["No\n", "No\nThere is none", "No,\N{NO-BREAK SPACE}never"]
+    assert not any(says_yes(answer, rule) for answer in answers)
+
+
 def test_all_no_is_defined():
     score = tvai_mca.eval.pope(["No", "No"], ["yes", "no"])
     assert (score.accuracy, score.precision, score.recall, score.f1) == (0.5, 0, 0, 0)
@@ -78,10 +84,63 @@ def test_every_layout_gives_the_same_scores(score):
         ([row | {"question_id": row["question_id"] - 1} for row in BY_ID], "question 6 has no"),
         ([*BY_ID[:5], BY_ID[0]], "question 6 has no"),
         (IN_ORDER[::-1], "answers another question"),
+        (QUESTIONS, 'has the question, but no "answer"'),
+        ([row | {"text": None} for row in BY_ID], '"text" must be text'),
     ],
 )
 def test_mismatched_answers_are_refused(score, rows, message):
     assert message in score(rows, fails=True)
+
+
+def llava_file(prompts=True):
+    """Three splits, of which the second has QUESTIONS' objects and SAID's answers."""
+    rows = []
+    for split in range(3):
+        for question, said in zip(QUESTIONS, SAID, strict=True):
+            own = split == 1 or question["label"] == "yes"
+            prompt = (question["text"] if own else "Is there a cat?") + "\nAnswer with one word."
+            row = {"question_id": split * 10**7 + question["question_id"]}
+            row["text"] = said if split == 1 else "No"
+            rows.append(row | {"prompt": prompt} if prompts else row)
+    return rows
+
+
+def test_the_split_that_answers_the_questions_is_scored_and_named(score):
+    size, table = score(llava_file()[::-1]).split("\n", 1)
+    assert "split 2 of 3 (ids 10000001 to 10000006)" in size
+    assert table == score(BY_ID).split("\n", 1)[1]
+    assert score(llava_file()[6:12]) == score(BY_ID)
+
+
+def test_no_split_is_guessed(score):
+    assert "fit these questions alike" in score(llava_file(prompts=False), fails=True)
+    error = score(llava_file()[:6] + llava_file()[12:], fails=True)
+    assert "no split" in error
+    assert "Is there a cat?" in error
+
+
+@pytest.mark.parametrize("key", ["question_id", "image", None])
+@pytest.mark.parametrize(
+    ("asked", "typed", "same"),
+    [
+        ("an umbrella in the image?", "an umbrella in the imange?", True),
+        ("an umbrella in the imange?", "a Umbrela in teh image", True),
+        ("a car in the image?", "a cat in the image?", False),
+        ("a dog in the image?", "a hot dog in the image?", False),
+        ("a teddy bear in the image?", "a bear in the image?", False),
+        ("a toaster in the image?", "a coaster in the imange?", False),
+        ("a bird in the image?", "a bird in the cage?", False),
+    ],
+)
+def test_a_typing_error_passes_and_another_object_does_not(score, key, asked, typed, same):
+    question = QUESTIONS[0] | {"text": f"Is there {asked}"}
+    answer = {"prompt": f"Is there {typed}", "text": "Yes"} | ({key: question[key]} if key else {})
+    out = score([answer], [question], fails=not same)
+    if same:
+        assert out.splitlines()[2].split()[-1] == "100.00"
+    else:
+        assert asked in out
+        assert typed in out
 
 
 @needs_data

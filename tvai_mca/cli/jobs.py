@@ -10,10 +10,10 @@ from accelerate import PartialState
 from tvai_mca.cli.model import load
 from tvai_mca.eval import captions
 from tvai_mca.eval.assistant import Assistant, default_device
-from tvai_mca.eval.coco import Coco, ImageId
+from tvai_mca.eval.coco import Coco
 from tvai_mca.eval.objects import load_vocabulary
-from tvai_mca.eval.records import read_values
-from tvai_mca.eval.results import Results
+from tvai_mca.eval.records import Id
+from tvai_mca.eval.results import Results, stored_run
 from tvai_mca.eval.runner import Item, Job
 from tvai_mca.eval.tally import Tally
 from tvai_mca.hf.settings import Settings
@@ -21,8 +21,8 @@ from tvai_mca.hf.settings import Settings
 
 def load_for(options: Namespace, folder: Path) -> tuple[Assistant, Settings]:
     """Load the model on this process's device. A resumed run keeps the dtype that it began with."""
-    if options.dtype == "auto" and (folder / "run.json").exists():
-        options.dtype = read_values(folder / "run.json")[0].get("run", {}).get("dtype", "auto")
+    if (began := stored_run(folder)) and options.dtype == "auto":
+        options.dtype = began.text("dtype")
     state = PartialState(cpu=default_device().type == "cpu")
     if options.dtype == "auto" and state.num_processes > 1 and state.device.type == "cpu":
         options.dtype = "float32"  # each process would time its own choice
@@ -41,7 +41,7 @@ def make_job(
 class Captioning:
     """A set of images. Making one finds every file and all the truth, before any model loads."""
 
-    def __init__(self, options: Namespace, coco: Coco, images: Sequence[ImageId]) -> None:
+    def __init__(self, options: Namespace, coco: Coco, images: Sequence[Id]) -> None:
         self.options, self.images = options, images
         self.vocabulary = load_vocabulary(options.synonyms)
         self.truth = [coco.truth(image, self.vocabulary) for image in images]

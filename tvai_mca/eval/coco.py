@@ -3,13 +3,14 @@
 import collections
 import functools
 import hashlib
-from collections.abc import Iterator
-from pathlib import Path
+import re
+from collections.abc import Iterable
+from pathlib import Path, PureWindowsPath
 
 from tvai_mca.eval.objects import Vocabulary
-from tvai_mca.eval.records import Record, as_record, read_values
+from tvai_mca.eval.records import Id, Record, as_records, read_object
 
-ImageId = int | str
+_NUMBERED = re.compile(r"(?:COCO_\w+_)?(\d+)(?:\.[a-z]+)?", re.IGNORECASE)
 
 
 class Coco:
@@ -31,30 +32,42 @@ class Coco:
         split = found[0].stem.removeprefix("instances").lstrip("_")
         self._places = [folder / split, folder / "images" / split, folder / "images", folder]
 
-        data = _read(self._instances)
+        data = read_object(self._instances)
         names = {
             row.id("id"): row.text("name").strip().lower() for row in _rows(data, "categories")
         }
         self.classes = sorted(set(names.values()))
         self.files = {row.id("id"): row.text("file_name") for row in _rows(data, "images")}
-        self.labels: dict[ImageId, set[str]] = {image: set() for image in self.files}
+        self._by_file = {name: image for image, name in self.files.items()}
+        self.labels: dict[Id, set[str]] = {image: set() for image in self.files}
         for row in _rows(data, "annotations"):
             if row.id("category_id") not in names or row.id("image_id") not in self.files:
                 raise ValueError(f"{row.origin} names a category or an image that is not listed")
             self.labels[row.id("image_id")].add(names[row.id("category_id")])
 
     @functools.cached_property
-    def captions(self) -> dict[ImageId, list[str]]:
+    def captions(self) -> dict[Id, list[str]]:
         path = self._instances.with_name(self._instances.name.replace("instances", "captions", 1))
+        if not path.exists():
+            raise ValueError(
+                f"{path} is missing. CHAIR's truth includes what its reference captions name; "
+                'to use the instance labels alone, write {"annotations": []} there.'
+            )
         captions = collections.defaultdict(list)
-        for row in _rows(_read(path), "annotations"):
+        for row in _rows(read_object(path), "annotations"):
             captions[row.id("image_id")].append(row.text("caption"))
         return captions
 
-    def truth(self, image: ImageId, vocabulary: Vocabulary) -> set[str]:
+    def find(self, named: Id, origin: str) -> Id:
+        """The image that an id or a file's name or path stands for."""
+        by_file = map(self._by_file.get, (str(named), PureWindowsPath(str(named)).name))
+        for image in (named, *by_file, image_id(named)):
+            if image in self.files:
+                return image
+        raise ValueError(f"{origin}: image {named} has no annotation in {self._instances}")
+
+    def truth(self, image: Id, vocabulary: Vocabulary) -> set[str]:
         """The instance labels, and the objects that the reference captions name."""
-        if image not in self.labels:
-            raise ValueError(f"image {image} has no annotation in {self._instances}")
         return self.labels[image].union(*map(vocabulary.mentions, self.captions[image]))
 
     def path(self, file_name: str) -> Path:
@@ -63,9 +76,15 @@ class Coco:
                 return place / file_name
         raise FileNotFoundError(f"{file_name} is not in {self._places[-1]} or its image folders")
 
-    def sample(self, count: int, seed: int) -> list[ImageId]:
+    def sample(self, count: int, seed: int) -> list[Id]:
         """Up to `count` images. The choice depends on the ids and the seed, not on any order."""
         return sorted(self.files, key=lambda image: draw(seed, image))[:count]
+
+
+def image_id(named: Id) -> Id:
+    """6818 for `val2014/COCO_val2014_000000006818.jpg` and the like; else the file's name."""
+    name = PureWindowsPath(str(named)).name  # which takes both kinds of slash
+    return int(match[1]) if (match := _NUMBERED.fullmatch(name)) else name
 
 
 def draw(*keys: object) -> bytes:
@@ -73,11 +92,7 @@ def draw(*keys: object) -> bytes:
     return hashlib.sha256(" ".join(map(str, keys)).encode()).digest()
 
 
-def _read(path: Path) -> Record:
-    return as_record(read_values(path)[0], str(path))
-
-
-def _rows(data: Record, key: str) -> Iterator[Record]:
+def _rows(data: Record, key: str) -> Iterable[Record]:
     if not isinstance(data[key], list):
-        raise ValueError(f'{data.origin}: "{key}" must be a list')
-    return (as_record(row, f"{data.origin}, {key} {n}") for n, row in enumerate(data[key], 1))
+        raise data.wrong(key, "a list")
+    return as_records(data[key], f"{data.origin}, {key}")

@@ -1,19 +1,18 @@
-"""POPE's questions: read from the published files or built from annotations, and their answers."""
+"""POPE's questions: read from the published files or built from annotations."""
 
 import collections
-from collections.abc import Sequence
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import NamedTuple
 
 from tvai_mca.eval.coco import Coco, draw
-from tvai_mca.eval.records import Record, as_record, read_records
+from tvai_mca.eval.records import Id, as_record, read_records
 
 NEGATIVES = ("random", "popular", "adversarial")
 _PER_ANSWER = 3  # each image gets this many questions answered "yes", and as many "no"
 
 
 class Question(NamedTuple):
-    id: int | str
+    id: Id
     image: str
     text: str
     label: str
@@ -21,7 +20,7 @@ class Question(NamedTuple):
 
 def read_questions(path: Path) -> list[Question]:
     """One question per record, or TVAI's records of several, which are numbered from 1."""
-    questions: dict[int | str, Question] = {}
+    questions: dict[Id, Question] = {}
     for record in read_records(path):
         parts = [record]
         if isinstance(record["text"], list):
@@ -68,46 +67,3 @@ def build_questions(coco: Coco, negatives: str, count: int, seed: int) -> list[Q
                 text = f"Is there {'an' if name[0] in 'aeiou' else 'a'} {name} in the image?"
                 questions.append(Question(len(questions) + 1, coco.files[image], text, label))
     return questions
-
-
-def match_answers(questions: Sequence[Question], records: Sequence[Record]) -> list[str]:
-    """Each question's answer: by id, or else by image and question, or else in order."""
-    if len(records) != len(questions):
-        raise ValueError(f"there are {len(questions)} questions, but {len(records)} answers")
-    if any("question_id" in record for record in records):
-        by_id = {record.id("question_id"): record for record in records}
-        if missing := [question.id for question in questions if question.id not in by_id]:
-            raise ValueError(f"question {missing[0]} has no answer; do both files count from 1?")
-        records = [by_id[question.id] for question in questions]
-    elif all(_image(record) and _asked(record) for record in records):
-        by_image = collections.defaultdict(list)
-        for record in records:
-            by_image[_image(record)].append(record)
-        records = [_take(by_image[PurePath(q.image).name], q) for q in questions]
-    for question, record in zip(questions, records, strict=True):
-        if not _fits(record, question):
-            raise ValueError(f"{record.origin} answers another question than {question.id}")
-    return [record.text("answer", "ans", "text") for record in records]
-
-
-def _take(candidates: list[Record], question: Question) -> Record:
-    for index, record in enumerate(candidates):
-        if _fits(record, question):
-            return candidates.pop(index)
-    raise ValueError(f"question {question.id} has no answer")
-
-
-def _fits(record: Record, question: Question) -> bool:
-    """An answer's copy of its question may have a prompt around it."""
-    asked, image = _asked(record), _image(record)
-    same_image = not image or image == PurePath(question.image).name
-    return same_image and (not asked or " ".join(question.text.split()) in " ".join(asked.split()))
-
-
-def _asked(record: Record) -> str:
-    keys = [key for key in ("question", "query", "prompt") if key in record]
-    return record.text(*keys) if keys else ""
-
-
-def _image(record: Record) -> str:
-    return PurePath(record.text("image").strip()).name if "image" in record else ""

@@ -2,43 +2,70 @@
 
 import json
 import re
+import reprlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 _SPACE = re.compile(r"\s*")
+# Where a file that is one object keeps its records: the usual CHAIR scorer's output, that
+# scorer's input, and COCO's own captions.
+_WRAPPERS = ("sentences", "imgToEval", "annotations")
+
+Id = int | str
 
 
 class Record(dict[str, Any]):
-    """A JSON object that knows where it came from, for error messages."""
+    """A JSON object that knows where it came from, for error messages.
+
+    Where a method takes several keys, it reads the first that has a value.
+    """
 
     origin: str
 
     def __missing__(self, key: str) -> Any:
         raise ValueError(f'{self.origin} has no "{key}"')
 
+    def has(self, *keys: str) -> bool:
+        return any(self.get(key) is not None for key in keys)
+
+    def first(self, *keys: str) -> str:
+        present = [key for key in keys if key in self]
+        if not present:
+            raise ValueError(f"{self.origin} has no {' or '.join(map(json.dumps, keys))}")
+        return next(filter(self.has, present), present[0])
+
     def text(self, *keys: str) -> str:
-        """The value of the first of `keys` that is there."""
-        key = next((key for key in keys if key in self), keys[0])
+        key = self.first(*keys)
         if not isinstance(self[key], str):
-            raise ValueError(f'{self.origin}: "{key}" must be text; got {self[key]!r}')
+            raise self.wrong(key, "text")
         return self[key]
 
-    def id(self, key: str) -> int | str:
+    def id(self, *keys: str) -> Id:
         """An id, where "1290", 1290.0 and 1290 are the same."""
+        key = self.first(*keys)
         value = self[key]
-        if isinstance(value, str) and value.strip():
-            return int(value) if value.strip().isdecimal() else value
+        if isinstance(value, str) and (value := value.strip()):
+            return int(value) if value.isdecimal() else value
         if isinstance(value, int | float) and not isinstance(value, bool) and value % 1 == 0:
             return int(value)
-        raise ValueError(f'{self.origin}: "{key}" must be an id; got {value!r}')
+        raise self.wrong(key, "an id")
+
+    def wrong(self, key: str, expected: str) -> ValueError:
+        got = reprlib.repr(self[key])
+        return ValueError(f'{self.origin}: "{key}" must be {expected}; got {got}')
 
 
 def as_record(value: Any, origin: str) -> Record:
     if not isinstance(value, dict):
-        raise ValueError(f"{origin} must be a JSON object; got {json.dumps(value)[:40]}")
+        raise ValueError(f"{origin} must be a JSON object; got {reprlib.repr(value)}")
     record = Record(value)
     record.origin = origin
     return record
+
+
+def as_records(values: Iterable[Any], origin: str) -> Iterable[Record]:
+    return (as_record(value, f"{origin} {n}") for n, value in enumerate(values, 1))
 
 
 def read_values(path: Path) -> list[Any]:
@@ -49,19 +76,29 @@ def read_values(path: Path) -> list[Any]:
         while (start := _SPACE.match(text, end).end()) < len(text):  # type: ignore[union-attr]
             value, end = decoder.raw_decode(text, start)
             values.append(value)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not JSON or JSON Lines: {error}") from None
-    if not values:
-        raise ValueError(f"{path} is empty")
     return values
 
 
-def read_records(*paths: Path) -> list[Record]:
-    """The objects in files of JSON Lines, or in JSON arrays."""
-    records = []
-    for path in paths:
-        items = [x for v in read_values(path) for x in (v if isinstance(v, list) else [v])]
-        if not items:
-            raise ValueError(f"{path} has no records")
-        records += [as_record(item, f"{path}, record {n}") for n, item in enumerate(items, 1)]
-    return records
+def read_object(path: Path) -> Record:
+    values = read_values(path)
+    if len(values) != 1:
+        raise ValueError(f"{path} must hold one JSON object; it has {len(values)} values")
+    return as_record(values[0], str(path))
+
+
+def read_records(path: Path) -> list[Record]:
+    """The objects in a file of JSON Lines, in a JSON array, or inside one of `_WRAPPERS`."""
+    items = [item for value in read_values(path) for item in _unwrap(value)]
+    if not items:
+        raise ValueError(f"{path} is empty")
+    return list(as_records(items, f"{path}, record"))
+
+
+def _unwrap(value: Any) -> Iterable[Any]:
+    if isinstance(value, dict) and value.keys().isdisjoint(("image_id", "image", "question_id")):
+        for inner in map(value.get, _WRAPPERS):
+            if isinstance(inner, list | dict):
+                return inner.values() if isinstance(inner, dict) else inner
+    return value if isinstance(value, list) else [value]

@@ -1,49 +1,107 @@
 """A run's folder: `run.json`, which says what was run, and JSON Lines written as they come."""
 
 import importlib.metadata
+import itertools
 import json
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from tvai_mca.eval.records import as_record, read_values
+from tvai_mca.eval.records import Id, Record, as_record, as_records, read_object, read_values
+from tvai_mca.eval.resuming import arms_of, continued
 
 FORMAT = 1
 _PACKAGES = ("tvai-mca", "torch", "triton", "transformers")
+_ROWS = re.compile(r".+\.([0-9]{1,3})\.jsonl")
 
 
 class Results:
-    """Each arm's rows are in `<arm>.<process>.jsonl`, which `tvai-mca score` reads too."""
+    """Each arm's rows are in `<arm>.<process>.jsonl`, which `tvai-mca score` reads too.
+
+    `run.json` names the arms and counts the processes. No other file is read or changed.
+    """
 
     def __init__(self, folder: Path, key: str) -> None:
-        self.folder, self.key = folder, key
+        self.folder, self.key, self._path = folder, key, folder / "run.json"
 
-    def claim(self, run: Mapping[str, Any]) -> None:
-        """Start `run`, or resume it. Call this from one process, while no other writes."""
-        path, run = self.folder / "run.json", json.loads(json.dumps(run))
-        if not path.exists():
-            if any(self.folder.glob("*.jsonl")):
-                raise ValueError(f"{self.folder} holds results without a run.json; use another")
-            write_json(path, {"format": FORMAT, "versions": versions(), "run": run})
-            return
-        stored = as_record(read_values(path)[0], str(path))
-        if stored["format"] != FORMAT:
-            raise ValueError(f"{path} has format {stored['format']}; upgrade tvai_mca to read it")
-        if changed := sorted(k for k in run | stored["run"] if run.get(k) != stored["run"].get(k)):
-            raise ValueError(
-                f"{self.folder} holds a run with other {', '.join(changed)}; use another"
-            )
-        for rows in self.folder.glob("*.jsonl"):
-            _drop_torn_row(rows)
+    def claim(
+        self, run: Mapping[str, Any], pictures: Mapping[Id, str] | None = None, processes: int = 1
+    ) -> None:
+        """Start `run`, or resume it. Call this from one process, while no other writes.
 
-    def read(self, arm: str) -> dict[Any, dict[str, Any]]:
-        paths = sorted(self.folder.glob(f"{arm}.*.jsonl"))
-        rows = [row for path in paths if path.stat().st_size for row in read_values(path)]
-        return {row[self.key]: row for row in rows}
+        Args:
+            pictures: a hash of each row's picture, by the row's id.
+        """
+        run = as_record(json.loads(json.dumps(run)), "the run")
+        stored, began = self._stored(), stored_run(self.folder)
+        if began is not None:
+            run = continued(began, run, self.folder)
+        processes = max(processes, stored["processes"])
+        arms = arms_of(began)
+        own = {path for arm in arms for path in self._files(arm, stored["processes"])}
+        for arm in arms_of(run):
+            if foreign := set(self._files(arm, processes)) - own:
+                raise ValueError(
+                    f"{min(foreign)} is not from this run; move it, or use another folder"
+                )
+        for path in own:
+            _drop_torn_row(path)
+        hashes = as_record(stored.get("pictures", {}), f'{self._path}: "pictures"')
+        now = {str(key): digest for key, digest in (pictures or {}).items()}
+        for key in map(str, itertools.chain.from_iterable(map(self.read, arms))):
+            if key in now and hashes.get(key, now[key]) != now[key]:
+                raise ValueError(
+                    f"{self.folder} holds a run with other pictures, as for {self.key} {key}; "
+                    "use another"
+                )
+        write_json(
+            self._path, stored | {"processes": processes, "run": run, "pictures": hashes | now}
+        )
+
+    def read(self, arm: str) -> dict[Id, Record]:
+        rows: dict[Id, Record] = {}
+        for path in self._files(arm, self._stored()["processes"]):
+            for row in as_records(read_values(path), f"{path}, record"):
+                if (first := rows.setdefault(row.id(self.key), row)) != row:
+                    raise ValueError(f"{first.origin} and {row.origin} have the same {self.key}")
+        return rows
 
     def append(self, arm: str, process: int, rows: Iterable[Mapping[str, Any]]) -> None:
-        with (self.folder / f"{arm}.{process}.jsonl").open("a", encoding="utf-8") as file:
+        with self._file(arm, process).open("a", encoding="utf-8") as file:
             file.write("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+
+    def _file(self, arm: str, process: int) -> Path:
+        return self.folder / f"{arm}.{process}.jsonl"
+
+    def _files(self, arm: str, processes: int) -> list[Path]:
+        return [path for n in range(processes) if (path := self._file(arm, n)).exists()]
+
+    def _stored(self) -> dict[str, Any]:
+        """What `run.json` holds, or would hold before any process has run."""
+        if not self._path.exists():
+            return {"format": FORMAT, "versions": versions(), "processes": 0}
+        stored = _open(self._path)
+        if "processes" not in stored:  # 0.2.0 did not count them
+            names = (_ROWS.fullmatch(path.name) for path in self.folder.iterdir())
+            numbers = [int(name[1]) for name in names if name]
+            stored["processes"] = max(numbers, default=-1) + 1
+        if not isinstance(stored["processes"], int):
+            raise stored.wrong("processes", "a count")
+        return stored
+
+
+def stored_run(folder: Path) -> Record | None:
+    """All that the rows in a folder depend on, if a run has begun there."""
+    path = folder / "run.json"
+    return as_record(_open(path)["run"], f'{path}: "run"') if path.exists() else None
+
+
+def _open(path: Path) -> Record:
+    stored = read_object(path)
+    if stored["format"] != FORMAT:
+        raise ValueError(f"{path} has format {stored['format']}; upgrade tvai_mca to read it")
+    return stored
 
 
 def _drop_torn_row(path: Path) -> None:

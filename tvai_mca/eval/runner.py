@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import hashlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -42,7 +43,9 @@ class Job(NamedTuple):
         with contextlib.ExitStack() as stack:
             if state.is_main_process:
                 stack.enter_context(_lock(results.folder))
-                results.claim(run)
+                digest = functools.cache(_digest)
+                pictures = {item.row[results.key]: digest(item.picture) for item in items}
+                results.claim(run, pictures, state.num_processes)
             state.wait_for_everyone()
             done = {arm: results.read(arm) for arm in arms}
             state.wait_for_everyone()
@@ -54,7 +57,8 @@ class Job(NamedTuple):
                     self._ask(own[first : first + self.batch_size], arms, done, progress)
             state.wait_for_everyone()
             stored = {arm: results.read(arm) for arm in arms}
-        return {arm: [stored[arm][i.row[results.key]][self.field] for i in items] for arm in arms}
+        ids = [item.row[results.key] for item in items]
+        return {arm: [rows[key].text(self.field) for key in ids] for arm, rows in stored.items()}
 
     def _ask(
         self,
@@ -72,6 +76,10 @@ class Job(NamedTuple):
             new = [row for row in rows if row[key] not in done[arm]]
             self.results.append(arm, PartialState().process_index, new)
             progress.update(len(batch))
+
+
+def _digest(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()[:16]
 
 
 def _lock(folder: Path) -> Any:

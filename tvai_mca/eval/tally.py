@@ -13,6 +13,10 @@ class Tally(NamedTuple):
 
     terms: Mapping[str, np.ndarray]
 
+    @property
+    def n_images(self) -> int:
+        return len(next(iter(self.terms.values())))
+
     def scores(self) -> dict[str, float]:
         return {name: float(_ratio(terms.sum(axis=0))) for name, terms in self.terms.items()}
 
@@ -22,7 +26,7 @@ class Tally(NamedTuple):
         terms = np.array(
             [[tally.terms[name] for name in names] for tally in (self, baseline)], float
         )
-        n_images = terms.shape[2]
+        n_images = self.n_images
         draws = (generator.integers(n_images, size=n_images) for _ in range(_RESAMPLES))
         scores = _ratio(np.array([np.bincount(d, minlength=n_images) @ terms for d in draws]))
         low, high = np.percentile(scores[:, 0] - scores[:, 1], [2.5, 97.5], axis=0).tolist()

@@ -1,0 +1,158 @@
+"""A result folder goes on from its own rows, and from nothing else."""
+
+import json
+import shutil
+
+import pytest
+
+from tvai_mca.eval import search
+from tvai_mca.eval.assistant import Assistant
+from tvai_mca.eval.results import Results
+
+# The settings of an arm as release 0.2.0 wrote them.
+OLD_SETTINGS = {
+    "format": 1,
+    "alpha": 0.2,
+    "beta": 0.2,
+    "gamma": 1.1,
+    "text_layers": [0, 1],
+    "image_layers": [1, 2],
+    "positions": "raster",
+    "instruction_start": None,
+    "backend": None,
+}
+RUN = {"task": "chair", "images": [1, 2], "settings": {"tvai": OLD_SETTINGS}}
+ROW = {"image_id": 1, "caption": "é\u2028"}
+
+
+@pytest.fixture
+def results(tmp_path):
+    """A run that has the first of its two rows."""
+    results = Results(tmp_path, "image_id")
+    results.claim(RUN, {1: "first", 2: "second"})
+    results.append("tvai", 0, [ROW])
+    return results
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.name != "run.json"}
+
+
+def as_released(folder):
+    """Leave out of `run.json` all that release 0.2.0 did not write."""
+    stored = json.loads((folder / "run.json").read_bytes())
+    arms = stored["run"]["settings"]
+    arms |= {arm: {key: own[key] for key in OLD_SETTINGS} for arm, own in arms.items()}
+    old = {key: stored[key] for key in ("format", "versions", "run")}
+    (folder / "run.json").write_text(json.dumps(old))
+
+
+@pytest.mark.parametrize("old", [False, True])
+def test_other_files_are_neither_read_nor_changed(results, tmp_path, old):
+    if old:
+        as_released(tmp_path)
+    names = "my_notes", "my_notes.0", "tvai.old", "tvai.0.old", "tvai.0 copy", "tvai.20250101"
+    for name in names if old else (*names, "tvai.1"):
+        (tmp_path / f"{name}.jsonl").write_text(
+            '{"image_id": 1, "caption": "mine"}\n{"image_id": 2}'
+        )
+    before = contents(tmp_path)
+    results.claim(RUN)
+    assert results.read("tvai") == {1: ROW}
+    assert contents(tmp_path) == before
+
+
+def test_a_run_starts_beside_other_files_and_takes_none_over(tmp_path):
+    for name in ("my_notes.jsonl", "tvai.1.jsonl"):
+        (tmp_path / name).write_text("mine")
+    before, results = contents(tmp_path), Results(tmp_path, "image_id")
+    results.claim(RUN)
+    with pytest.raises(ValueError, match=r"tvai\.1\.jsonl is not from this run"):
+        results.claim(RUN, processes=2)
+    assert contents(tmp_path) == before
+
+
+def test_only_a_picture_that_has_no_row_may_change(results):
+    results.claim(RUN, {1: "first", 2: "mended"})
+    with pytest.raises(ValueError, match="other pictures, as for image_id 1"):
+        results.claim(RUN, {1: "another", 2: "mended"})
+
+
+def test_images_may_be_more_or_fewer_but_not_others(results):
+    for images in ([1, 2, 3], [1]):
+        results.claim(RUN | {"images": images})
+    with pytest.raises(ValueError, match="other images"):
+        results.claim(RUN | {"images": [1, 4]})
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "message"),
+    [
+        ("tvai.0.jsonl", '{"caption": "x"}\n', 'record 1 has no "image_id"'),
+        ("tvai.0.jsonl", "[1]\n", "must be a JSON object"),
+        ("tvai.0.jsonl", '{"image_id": 1}\n{"image_id": 1, "caption": "x"}\n', "the same image_id"),
+        ("run.json", "[]", "must be a JSON object"),
+        ("run.json", '{"format": 1, "run": 3}', "must be a JSON object"),
+        ("run.json", '{"format": 1, "run": {"settings": {"tvai": {}}}}', "alpha"),
+        ("run.json", '{"format": 2}', "upgrade"),
+    ],
+)
+def test_a_damaged_file_is_named(results, tmp_path, file, text, message):
+    (tmp_path / file).write_text(text)
+    with pytest.raises(ValueError, match=f"{file}.*{message}"):
+        results.claim(RUN)
+
+
+def test_format_1_results_open_whole(tmp_path):
+    (tmp_path / "run.json").write_text(json.dumps({"format": 1, "versions": {}, "run": RUN}))
+    (tmp_path / "tvai.1.jsonl").write_text(json.dumps(ROW, ensure_ascii=False) + "\n", "utf-8")
+    results = Results(tmp_path, "image_id")
+    assert results.read("tvai") == {1: ROW}
+    results.claim(RUN, {1: "first", 2: "second"})
+    assert results.read("tvai") == {1: ROW}
+
+
+@pytest.fixture
+def asked(monkeypatch):
+    """The prompts that reach the model."""
+    encode, prompts = Assistant.encode, []
+
+    def noted(self, pictures, texts):
+        prompts.extend(texts)
+        return encode(self, pictures, texts)
+
+    monkeypatch.setattr(Assistant, "encode", noted)
+    return prompts
+
+
+@pytest.mark.parametrize(("task", "per_image"), [("chair", 1), ("pope", 6)])
+def test_a_released_folder_goes_on_with_more_images_but_not_with_other_pictures(
+    cli, model, coco, tmp_path, asked, request, task, per_image
+):
+    command = ("eval", "pope", *model) if task == "pope" else request.getfixturevalue("chair")
+    command = *command, "--coco", coco, "--output", tmp_path / "run"
+    assert "[" not in cli(*command, "--images", 1)
+    as_released(tmp_path / "run")
+    assert "2 images" in cli(*command, "--images", 2)
+    assert len(asked) == 2 * per_image
+    other = shutil.copytree(coco, tmp_path / "other")
+    for path in other.glob("val/*.jpg"):
+        shutil.copy(coco / "val" / ("12.jpg" if path.stem == "11" else "11.jpg"), path)
+    assert "other pictures" in cli(*command, "--images", 2, "--coco", other, fails=True)
+
+
+def test_tune_goes_on_when_more_images_change_the_winner(cli, chair, tmp_path, monkeypatch):
+    command = "tune", *chair[2:], "--candidates", 1, "--output", tmp_path
+    for images, winner in ((2, "stock"), (4, "start")):
+        monkeypatch.setattr(search, "best", lambda scores, winner=winner: winner)
+        cli(*command, "--images", images)
+    held_out = Results(tmp_path / "held-out", "image_id")
+    assert held_out.read("tuned-start") == held_out.read("start")
+    assert len(held_out.read("start")) == 2
+    assert json.loads((tmp_path / "settings.json").read_bytes())["alpha"] == 0.2
+
+
+def test_tune_keeps_a_settings_file_that_it_did_not_write(cli, coco, tmp_path):
+    (tmp_path / "settings.json").write_text("mine")
+    assert "not from this run" in cli("tune", "--coco", coco, "--output", tmp_path, fails=True)
+    assert (tmp_path / "settings.json").read_text() == "mine"
