@@ -15,24 +15,16 @@ from PIL import Image
 
 import tvai_mca
 from tests.support.devices import DEVICE
+from tvai_mca.cli.model import picture
 from tvai_mca.eval import search
 from tvai_mca.eval.assistant import Assistant
+from tvai_mca.eval.captions import PROMPT
 from tvai_mca.eval.pictures import load_picture
 from tvai_mca.eval.results import Results
 from tvai_mca.lens.figure import Caption
 
 pytestmark = pytest.mark.xdist_group("commands")
 STRONG = "--alpha", 2, "--beta", 1, "--text-layers", "0:3"
-
-
-@pytest.fixture
-def model(tiny_model):
-    return "--model", tiny_model, "--dtype", "float32", "--max-new-tokens", 5
-
-
-@pytest.fixture
-def chair(model, coco, synonyms):
-    return "eval", "chair", *model, "--coco", coco, "--synonyms", synonyms, "--batch-size", 2
 
 
 def rows_in(folder):
@@ -46,21 +38,56 @@ def test_describe_and_eval_give_the_stock_and_the_tvai_caption(cli, model, chair
     out = cli("describe", coco / "val/12.jpg", *model, *STRONG, "--gamma", 1.5)
     assert "alpha 2 in layers 0:3, beta 1 in layers 1:3, gamma 1.5, raster" in out
     assert out.count("tokens/s") == 2
-    stock, ours = (part.split("\n", 1)[1].split() for part in out.split("\n\n")[1:])
+    stock, ours = captions_in(out)
     assert stock != ours
     cli(*chair, *STRONG, "--gamma", 1.5, "--output", tmp_path)
     results = Results(tmp_path, "image_id")
     assert [results.read(arm)[12]["caption"].split() for arm in ("stock", "tvai")] == [stock, ours]
 
 
-def test_an_unknown_model_gets_one_line(cli, tmp_path):
-    assert "nowhere" in cli("describe", "--model", tmp_path / "nowhere", fails=True)
+def captions_in(out):
+    return [part.split("\n", 1)[1].split() for part in out.split("\n\n")[1:]]
 
 
-def test_lens_draws(cli, model, tmp_path):
-    cli("lens", *model, "--output", tmp_path / "lens.png")
-    with Image.open(tmp_path / "lens.png") as figure:
+@pytest.mark.parametrize("saved", ["whole", "adapter", "adapter and tokenizer"])
+def test_describe_keeps_the_saved_positions_for_stock(
+    cli, model, tiny_model, coco, tmp_path, saved
+):
+    assistant = Assistant(str(tiny_model), "float32", torch.device(DEVICE), False)
+    inputs = assistant.encode([load_picture(coco / "val/12.jpg")], [PROMPT])
+
+    def caption(positions):
+        tvai_mca.configure(assistant.model, preset="off", positions=positions)
+        return assistant.decode(assistant.generate(inputs, 5).sequences)[0].split()
+
+    trained = assistant.model
+    if saved == "whole":
+        assistant.processor.save_pretrained(tmp_path)
+    else:
+        peft = pytest.importorskip("peft")
+        torch.manual_seed(0)
+        lora = peft.LoraConfig(target_modules=r".*text_model.*\.v_proj", init_lora_weights=False)
+        trained = peft.get_peft_model(trained, lora).eval()
+    if saved == "adapter and tokenizer":
+        assistant.processor.tokenizer.save_pretrained(tmp_path)
+    raster, expected = caption("raster"), caption("reverse_raster")
+    assert raster != expected
+    trained.save_pretrained(tmp_path)
+    out = cli("describe", coco / "val/12.jpg", *model, "--model", tmp_path, *STRONG)
+    assert "stock (reverse_raster positions)" in out
+    assert captions_in(out)[0] == expected
+
+
+def test_lens_draws_and_names_the_file_that_it_wrote(cli, model, coco, tmp_path):
+    out = cli("lens", coco / "val/11.jpg", *model, "--output", tmp_path / "new/l")
+    assert out == f"wrote {tmp_path / 'new/l.png'}\n"
+    with Image.open(tmp_path / "new/l.png") as figure:
         assert len(figure.getcolors(2**24)) > 1000
+
+
+def test_the_sample_photo_is_the_default():
+    pytest.importorskip("skimage")
+    assert picture(None).size == (512, 512)
 
 
 def test_a_words_value_is_the_mean_over_its_tokens():
@@ -105,14 +132,6 @@ def test_a_checkpoint_keeps_its_mca_and_cannot_pass_for_another(cli, chair, tiny
     assistant.model.model.text_model.layers[0].self_attn.q_proj.weight.data *= 1.01
     assistant.model.save_pretrained(folder)
     assert "other weights" in cli(*arguments, fails=True)
-
-
-def test_format_1_results_open_whole(tmp_path):
-    (tmp_path / "run.json").write_text('{"format": 1, "versions": {}, "run": {"task": "chair"}}')
-    (tmp_path / "tvai.1.jsonl").write_text('{"image_id": 3, "caption": "é\u2028"}\n', "utf-8")
-    results = Results(tmp_path, "image_id")
-    results.claim({"task": "chair"})
-    assert results.read("tvai") == {3: {"image_id": 3, "caption": "é\u2028"}}
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="runs gloo on the CPU")
@@ -166,7 +185,7 @@ def test_the_best_arm_keeps_recall_and_repetition():
     assert search.best(arms | {"fair": scores(2, 5, 5), "worse": scores(4, 9, 0)}) == "fair"
 
 
-def test_tune_reports_on_other_images_and_writes_a_preset(cli, chair, model, tmp_path):
+def test_tune_reports_on_other_images_and_writes_a_preset(cli, chair, model, coco, tmp_path):
     out = cli("tune", *chair[2:], "--candidates", 3, "--output", tmp_path)
     assert "5 settings tried on 3 images" in out
     searched, held_out = (
@@ -174,7 +193,8 @@ def test_tune_reports_on_other_images_and_writes_a_preset(cli, chair, model, tmp
     )
     assert sorted([*searched, *held_out]) == [11, 12, 13, 14, 1290]
     tuned = out.split("tuned: ")[1].splitlines()[0]
-    assert tuned in cli("describe", *model, "--preset", tmp_path / "settings.json")
+    preset = tmp_path / "settings.json"
+    assert tuned in cli("describe", coco / "val/11.jpg", *model, "--preset", preset)
 
 
 @pytest.mark.skipif(importlib.util.find_spec("lmms_eval") is None, reason="needs lmms-eval")

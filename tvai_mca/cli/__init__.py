@@ -10,14 +10,14 @@ from tvai_mca.cli.parser import make_parser
 def main(arguments: Sequence[str] | None = None) -> int:
     options = make_parser().parse_args(arguments)
     try:
-        importlib.import_module(f"tvai_mca.cli.{options.module}").run(options)
+        module = importlib.import_module(f"tvai_mca.cli.{options.module}")
+        return module.run(options) or 0
     except ModuleNotFoundError as error:
         return _fail(f"{error}. The commands need tvai-mca's `cli` extra: pip install '.[cli]'")
     except (OSError, ValueError, ImportError) as error:
         return _fail(str(error))
     except KeyboardInterrupt:
         return 130
-    return 0
 
 
 def _fail(message: str) -> int:

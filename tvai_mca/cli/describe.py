@@ -35,10 +35,12 @@ def run(options: Namespace) -> None:
     if device.type == "cuda":
         assistant.generate(inputs, 3)  # compiles the kernels
     ours = _caption(assistant, inputs, options.max_new_tokens)
-    configure(model, positions="raster")
-    model.set_attn_implementation({"text_config": "sdpa"})
+    plain = configure(model, **vars(assistant.stock(settings)))
+    if not plain.mca:  # only our attention applies the positions that a checkpoint was saved with
+        model.set_attn_implementation({"text_config": "sdpa"})
+    kind = f"{plain.positions} positions" if plain.mca else "sdpa"
     stock = _caption(assistant, inputs, options.max_new_tokens)
-    print(f"\nstock (sdpa){stock}\n\nTVAI ({NAME}){ours}")
+    print(f"\nstock ({kind}){stock}\n\nTVAI ({NAME}){ours}")
 
 
 def _caption(assistant: Assistant, inputs: dict[str, Any], new_tokens: int) -> str:

@@ -2,9 +2,11 @@
 
 import dataclasses
 from argparse import Namespace
+from pathlib import Path
 from typing import Any
 
 import torch
+from matplotlib.backend_bases import FigureCanvasBase
 
 from tvai_mca import lens
 from tvai_mca.cli.model import load, picture, summary
@@ -16,7 +18,7 @@ from tvai_mca.lens.figure import Caption, draw
 
 
 def run(options: Namespace) -> None:
-    image = picture(options.image)
+    image, output = picture(options.image), _figure_path(options.output, options.image)
     assistant, settings = load(options, default_device())
     inputs = assistant.encode([image], [options.prompt])
     without, with_tvai = [
@@ -27,8 +29,22 @@ def run(options: Namespace) -> None:
     figure = draw(
         title, without, with_tvai, image, _flows(assistant, inputs, assistant.stock(settings))
     )
-    figure.savefig(options.output, dpi=110)
-    print(f"wrote {options.output}")
+    output.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(output, dpi=110)
+    print(f"wrote {output}")
+
+
+def _figure_path(output: Path, image: Path | None) -> Path:
+    """The file to write: a PNG, unless the name gives another type."""
+    if output.is_dir():
+        output /= "lens.png"
+    elif not output.suffix:
+        output = output.with_name(f"{output.name.rstrip('.')}.png")
+    if output.suffix[1:].lower() not in (types := FigureCanvasBase.get_supported_filetypes()):
+        raise ValueError(f"--output {output} must end in one of {', '.join(types)}")
+    if image is not None and output.exists() and output.samefile(image):
+        raise ValueError(f"--output {output} is the picture itself; name another file")
+    return output
 
 
 def _caption(

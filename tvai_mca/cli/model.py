@@ -12,19 +12,38 @@ from PIL.Image import Image
 
 from tvai_mca.eval.assistant import Assistant
 from tvai_mca.eval.pictures import load_picture
+from tvai_mca.hf.presets import PRESETS
 from tvai_mca.hf.settings import Settings, configure
 
 
 def load(options: Namespace, device: torch.device) -> tuple[Assistant, Settings]:
+    changes = _given_settings(options)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
         assistant = Assistant(options.model, options.dtype, device, options.tiles)
-    except OSError as error:
+    except Exception as error:  # a damaged checkpoint raises many kinds, SafetensorError among them
         raise OSError(f"cannot load the model {options.model}: {error}") from None
-    given = {field.name: getattr(options, field.name) for field in dataclasses.fields(Settings)}
-    changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
-    return assistant, configure(assistant.model, preset=options.preset, **changes)
+    try:
+        return assistant, configure(assistant.model, preset=options.preset, **changes)
+    except (ValueError, RecursionError) as error:
+        if options.preset is None:
+            raise
+        raise ValueError(f"with --preset {options.preset}: {error}") from None
+
+
+def _given_settings(options: Namespace) -> dict[str, Any]:
+    """The settings among the options, checked before a model takes its time to load."""
+    if options.preset not in (None, *PRESETS) and not Path(options.preset).is_file():
+        raise ValueError(f"--preset {options.preset} is no file, nor one of {', '.join(PRESETS)}")
+    plain = Settings(alpha=0, beta=0, gamma=1, text_layers=(), image_layers=())
+    given = {name: x for name in vars(plain) if (x := getattr(options, name, None)) is not None}
+    for name, value in given.items():
+        try:
+            dataclasses.replace(plain, **{name: value})
+        except ValueError as error:
+            raise ValueError(f"--{name.replace('_', '-')}: {error}") from None
+    return given
 
 
 def picture(path: Path | None) -> Image:

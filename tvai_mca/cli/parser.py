@@ -2,6 +2,7 @@
 
 import argparse
 from pathlib import Path
+from typing import NoReturn
 
 from tvai_mca import __version__
 from tvai_mca.eval.captions import PROMPT
@@ -12,7 +13,11 @@ from tvai_mca.hf.settings import parse_layers
 from tvai_mca.ops import BACKENDS
 from tvai_mca.positions import SCHEMES
 
-Parser = argparse.ArgumentParser
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """One line, without the usage that would bury it."""
+        self.exit(2, f"{self.prog}: {message} (see --help)\n")
 
 
 def make_parser() -> Parser:
@@ -46,11 +51,11 @@ def make_parser() -> Parser:
     score = add(commands, "score", "score", "score captions or answers that you already have")
     tasks = score.add_subparsers(required=True, metavar="TASK")
     chair = add(tasks, "chair", "score", "score files of image_id and caption")
-    chair.add_argument("files", type=Path, nargs="+")
+    chair.add_argument("files", type=Path, nargs="+", help="each gets a column")
     _coco(chair, required=False)
     _chair(chair, prompt=False)
     pope = add(tasks, "pope", "score", "score files of answers")
-    pope.add_argument("files", type=Path, nargs="+")
+    pope.add_argument("files", type=Path, nargs="+", help="each gets a column")
     pope.add_argument("--questions", type=Path, required=True)
     _pope(pope)
 
@@ -115,11 +120,23 @@ def _model(parser: Parser, new_tokens: int) -> None:
     group.add_argument("--alpha", type=float, help="gain on instruction text")
     group.add_argument("--beta", type=float, help="gain on image tokens")
     group.add_argument("--gamma", type=float, help="contrast; 1 turns it off")
-    group.add_argument("--text-layers", type=parse_layers, metavar="START:STOP", help="half-open")
-    group.add_argument("--image-layers", type=parse_layers, metavar="START:STOP", help="half-open")
+    group.add_argument(
+        "--cutoff",
+        type=float,
+        help="tokens below this share of the best one's probability are cut off; 0 cuts none",
+    )
+    for option in ("--text-layers", "--image-layers"):
+        group.add_argument(option, type=_layers, metavar="LAYERS", help="5:21 (half-open) or 5,7,9")
     group.add_argument("--positions", choices=SCHEMES)
     group.add_argument("--instruction-start", type=int)
     group.add_argument("--backend", choices=BACKENDS)
+
+
+def _layers(text: str) -> tuple[int, ...]:
+    try:
+        return tuple(parse_layers(text))
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _positive(text: str) -> int:

@@ -4,11 +4,13 @@ import dataclasses
 import hashlib
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from PIL.Image import Image
+from transformers.utils import is_peft_available
 
 from tvai_mca.hf.compat import CACHE
 from tvai_mca.hf.families import family_of
@@ -19,12 +21,14 @@ class Assistant:
     """`tiles` lets a processor that can split a picture into tiles do so."""
 
     def __init__(self, name: str, dtype: str, device: torch.device, tiles: bool) -> None:
+        if Path(name, "adapter_config.json").exists() and not is_peft_available():
+            raise ImportError("it is an adapter, which needs peft: pip install peft")
         self.dtype = fastest_dtype(device) if dtype == "auto" else getattr(torch, dtype)
         self.model = transformers.AutoModelForImageTextToText.from_pretrained(
             name, attn_implementation=NAME, dtype=self.dtype
         ).to(device)
         self._saved_positions = configure(self.model).positions
-        self.processor = transformers.AutoProcessor.from_pretrained(name)
+        self.processor = _processor(name, self.model)
         self.processor.tokenizer.padding_side = "left"
         if hasattr(self.processor.image_processor, "do_image_splitting"):
             self.processor.image_processor.do_image_splitting = tiles
@@ -108,6 +112,21 @@ class Assistant:
                 output = self.generate(inputs, new_tokens)
                 caches[settings.positions] = output[CACHE] if can_share else None
             yield arm, self.decode(output.sequences)
+
+
+def _processor(name: str, model: Any) -> Any:
+    """An adapter is often saved without a processor, or with a tokenizer alone: take its base's."""
+    bases = [own.base_model_name_or_path for own in getattr(model, "peft_config", {}).values()]
+    reason = ""
+    for place in (name, *bases):
+        try:
+            processor = transformers.AutoProcessor.from_pretrained(place)
+        except (OSError, ValueError) as error:
+            reason = f" ({error})"
+            continue
+        if hasattr(processor, "image_processor"):
+            return processor
+    raise OSError(f"it has no processor; save the one that it was trained with there{reason}")
 
 
 def default_device() -> torch.device:
