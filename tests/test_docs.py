@@ -9,6 +9,7 @@ import pytest
 import transformers
 
 from tests.eval.conftest import SYNONYMS
+from tests.support import smolvlm
 from tvai_mca.cli.parser import make_parser
 from tvai_mca.hf import families
 
@@ -21,6 +22,9 @@ def blocks(page, language):
 
 
 def test_python(tmp_path, monkeypatch, capsys):
+    pytest.importorskip("inflect")
+    pytest.importorskip("skimage")
+    smolvlm.require()
     monkeypatch.chdir(tmp_path)
     (tmp_path / "synonyms.txt").write_text(SYNONYMS)
     auto = transformers.AutoModelForImageTextToText  # many CPUs take minutes over bfloat16

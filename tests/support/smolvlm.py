@@ -3,6 +3,7 @@
 import functools
 from pathlib import Path
 
+import huggingface_hub
 import pytest
 import torch
 import transformers
@@ -14,12 +15,31 @@ DATA = Path(__file__).parents[3] / "shared" / "data"
 needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="needs the optional data folder")
 
 
+def require(file="model.safetensors"):
+    """Skip the calling test unless this file of the model is cached or can be downloaded."""
+    if reason := _why_not(file):
+        pytest.skip(f"needs {SMOLVLM}, which is not cached and cannot be downloaded ({reason})")
+
+
+@functools.cache
+def _why_not(file):
+    if isinstance(huggingface_hub.try_to_load_from_cache(SMOLVLM, file), str):
+        return None
+    try:  # one request, where a download would retry
+        huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(SMOLVLM, file), timeout=10)
+    except Exception as error:  # its kind depends on the release's HTTP library
+        return type(error).__name__
+    return None
+
+
 @functools.cache
 def processor():
+    require("tokenizer.json")
     return transformers.AutoProcessor.from_pretrained(SMOLVLM, do_image_splitting=False)
 
 
 def load():
+    require()
     return transformers.AutoModelForImageTextToText.from_pretrained(
         SMOLVLM, attn_implementation="tvai_triton", dtype=torch.float32
     ).to(DEVICE)
