@@ -29,6 +29,7 @@ class Method:
     image_layers: Container[int] = ()
     instruction_start: int | Sequence[int] = 1
     grids: Sequence[tuple[int, int, bool]] = ()
+    cutoff: float = 0.1
 
 
 class _Pass:
@@ -81,11 +82,11 @@ def install(model: Any) -> Any:
     return model
 
 
-class TwoPass(transformers.LogitsProcessor):
+class TwoPass:
     """Call it with the tokens so far, and it returns the next token's scores.
 
-    As a logits processor it ignores the scores it is given, so that stock `generate` can drive it
-    through sampling and beams.
+    The scores are the authors': contrasted log-probabilities, and -inf where a token is cut off.
+    Afterwards `logits` holds the boosted model's logits plus `shift`, the contrast's term.
     """
 
     def __init__(self, model: Any, inputs: dict[str, Any], method: Method) -> None:
@@ -118,31 +119,34 @@ class TwoPass(transformers.LogitsProcessor):
         return self._run(self.model, branch, self.inputs | keywords)
 
     @torch.no_grad()
-    def __call__(self, input_ids: Tensor, scores: Tensor | None = None) -> Tensor:
+    def __call__(self, input_ids: Tensor) -> Tensor:
         model, inputs, copies = self.model, self.inputs, len(input_ids) // len(self.mask)
         if self.seen is not None:
             self._follow(input_ids)
             model = getattr(model, "language_model", model)
             inputs = {"input_ids": input_ids[:, -1:]}
         cache = "cache" if "cache" in _OUTPUT_FIELDS else "past_key_values"
-        log_probs = [
+        logits = [
             self._run(model, branch, inputs | {cache: own, "use_cache": True, "logits_to_keep": 1})
             .logits[:, -1]
             .float()
-            .log_softmax(dim=-1)
             for branch, own in zip(self.branches, self.caches, strict=True)
         ]
-        result = log_probs[0]
-        if len(log_probs) == 2:
-            boosted, plain, gamma = *log_probs, self.method.gamma
-            cut = boosted < boosted.amax(dim=-1, keepdim=True) + math.log(0.1)
-            result = (gamma * boosted + (1 - gamma) * plain).masked_fill(cut, -math.inf)
         self.seen = input_ids
         if copies > 1:
-            rows = torch.arange(len(self.mask), device=result.device).repeat_interleave(copies)
+            rows = torch.arange(len(self.mask), device=self.mask.device).repeat_interleave(copies)
             self._select(rows)
-            result = result[rows]
-        return result
+            logits = [own[rows] for own in logits]
+        self.logits, boosted = logits[0], logits[0].log_softmax(dim=-1)
+        if len(logits) == 1:
+            return boosted
+        self.shift = (self.method.gamma - 1) * (boosted - logits[1].log_softmax(dim=-1))
+        self.logits = logits[0] + self.shift
+        return (boosted + self.shift).masked_fill(self.unlikely(boosted), -math.inf)
+
+    def unlikely(self, scores: Tensor) -> Tensor:
+        """Which tokens the cut-off takes, given the boosted model's scores."""
+        return (scores - scores.amax(dim=-1, keepdim=True)).exp() < self.method.cutoff
 
     def greedy(self, new_tokens: int) -> Iterator[Tensor]:
         """Yield each step's tokens. Like `generate`, it looks at them on the host each time."""

@@ -15,6 +15,7 @@ from tests.support.models import (
     assert_matches_two_pass,
     assert_same,
     cache_of,
+    compiled,
     each_method,
     generate,
     oracle,
@@ -230,13 +231,6 @@ def test_decode_steps_copy_no_keys():
             cache_of(generate(model, batch, logits_processor=[forget_the_prefill])).layers[0].keys
         )
     assert 0 < max(copies.sizes) < keys.numel() / 2
-
-
-def compiled(backend="inductor", mode=None):
-    config = transformers.CompileConfig(fullgraph=True, backend=backend, mode=mode)
-    config._compile_all_devices = True
-    torch.compiler.reset()
-    return {"cache_implementation": "static", "compile_config": config}
 
 
 @pytest.mark.parametrize(

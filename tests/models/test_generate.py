@@ -19,9 +19,8 @@ from tests.support.models import (
     ours,
     with_mca,
 )
-from tvai_mca.benchmarks.tiny_models import make_batch, make_model
+from tvai_mca.benchmarks.tiny_models import make_batch
 from tvai_mca.benchmarks.two_pass import TwoPass
-from tvai_mca.hf.contrast import CUT_PENALTY, contrast
 
 
 def test_first_token_is_boosted_and_contrasted_on_every_call():
@@ -69,42 +68,6 @@ def test_half_precision_sampling_with_padding_is_finite():
     assert all(logits.isfinite().all() for logits in output.logits)
 
 
-@pytest.mark.parametrize("family", ["llava", "smolvlm", "llava_next"])
-@pytest.mark.parametrize("mca", [False, True], ids=["raster", "mca"])
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"num_beams": 3, "num_return_sequences": 2},
-        {"num_beams": 3, "cache_implementation": "static"},
-        {"do_sample": True, "num_return_sequences": 3, "temperature": 2.0},
-        {"repetition_penalty": 1.5, "no_repeat_ngram_size": 2},
-    ],
-    ids=["beams", "static-beams", "sampling", "processors"],
-)
-def test_search_follows_the_two_pass_scores(family, mca, options):
-    method, batch = with_mca(TVAI, family) if mca else TVAI, make_batch(family, "3I4", "2I1")
-    model, driver = ours(family, method), make_model(family)
-    two = TwoPass(oracle(family), batch, method)
-
-    def two_pass_logits(module, args, kwargs, output):
-        output["logits"] = two(driver.sequences).nan_to_num(neginf=-CUT_PENALTY)[:, None]
-
-    def note_sequences(input_ids, inputs_embeds=None, **kwargs):
-        driver.sequences = input_ids
-        return type(driver).prepare_inputs_for_generation(driver, input_ids, **kwargs)
-
-    driver.prepare_inputs_for_generation = note_sequences
-    driver.register_forward_hook(two_pass_logits, with_kwargs=True)
-    outputs = []
-    for runner in (model, driver):
-        torch.manual_seed(1)
-        outputs.append(generate(runner, batch, 7, output_scores=True, **options))
-    assert torch.equal(outputs[0].sequences, outputs[1].sequences)
-    if "num_beams" in options:
-        assert (outputs[0].beam_indices.diff() != 0).any(), "the beams never swapped"
-        torch.testing.assert_close(*(o.sequences_scores for o in outputs), atol=1e-4, rtol=0)
-
-
 def test_long_generation_outgrows_what_was_reserved():
     batch = make_batch("llava", "3I4", "2I1")
     output = generate(ours("llava"), batch, 530)
@@ -139,24 +102,6 @@ def test_streamer_stopping_criteria_and_processors_see_every_step():
     assert output.sequences.shape[1] == stop
     torch.testing.assert_close(tuple(seen), output.logits)
     assert_matches_two_pass(output, oracle("llava"), batch, TVAI)
-
-
-def test_cut_off_tokens_keep_their_order():
-    logits = torch.tensor([[[9.0, 1.0, 2.0, 0.0], [9.0, 1.0, 2.0, 3.0]]])
-    scores = contrast(logits, 1.1)[0, 0]
-    assert scores.isfinite().all()
-    assert scores.softmax(dim=0).tolist() == [1, 0, 0, 0]
-    assert scores.argsort(descending=True).tolist() == [0, 3, 2, 1]
-
-
-@pytest.mark.parametrize("do_sample", [False, True])
-def test_banning_all_that_pass_the_cut_off_leaves_the_best_of_the_rest(do_sample):
-    model, batch = ours("llava"), make_batch("llava", "3I4")
-    scores = generate(model, batch, 1).logits[0][0]
-    passing = (scores > -1000).nonzero().flatten().tolist()
-    options = {"do_sample": True, "top_k": 1} if do_sample else {}
-    output = generate(model, batch, 1, min_new_tokens=1, eos_token_id=passing, **options)
-    assert output.sequences[0, -1] == scores.masked_fill(scores > -1000, -torch.inf).argmax()
 
 
 @each_method

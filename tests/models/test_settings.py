@@ -13,7 +13,7 @@ import tvai_mca
 from tests.support.devices import DEVICE
 from tests.support.models import NAME, TVAI, ours, with_mca
 from tvai_mca.benchmarks.tiny_models import make_batch, make_config, make_model
-from tvai_mca.hf.settings import settings_of
+from tvai_mca.hf.settings import parse_layers, settings_of
 
 Auto = transformers.AutoModelForImageTextToText
 
@@ -75,14 +75,32 @@ def test_configure_changes_only_what_is_named():
         {"instruction_start": 1.5},
         {"backend": "cuda"},
         {"preset": "llava-9"},
+        {"gamma": 1e39},
+        {"beta": -(10**400)},
+        {"cutoff": -0.1},
+        {"cutoff": 1.5},
     ],
-    ids=str,
+    ids=lambda change: str(change)[:30],
 )
 def test_bad_setting_is_named_and_changes_nothing(change):
     model = make_model("llava", NAME)
     with pytest.raises(ValueError, match=next(iter(change))):
         tvai_mca.configure(model, **{"alpha": 0.1} | change)
     assert tvai_mca.configure(model).alpha == 0.93
+
+
+@pytest.mark.parametrize(
+    ("text", "layers"),
+    [("5:8", (5, 6, 7)), ("9, 5,7", (5, 7, 9)), ("7", (7,)), ("0:3,7", (0, 1, 2, 7)), ("0:0", ())],
+)
+def test_layers_as_they_are_typed(text, layers):
+    assert parse_layers(text) == layers
+
+
+@pytest.mark.parametrize("text", ["2:1", "0,4:3", "", "5,", ":3", "1:2:3", "-1", "1.5", "a"])
+def test_bad_layers_are_refused(text):
+    with pytest.raises(ValueError, match=r"runs backwards|like 5:21"):
+        parse_layers(text)
 
 
 def test_layers_past_the_model_are_pointed_out():
@@ -94,7 +112,8 @@ def test_layers_past_the_model_are_pointed_out():
 def test_format_1_file_loads_whole(tmp_path, encoding):
     path = tmp_path / "settings.json"
     path.write_text(json.dumps(FORMAT_1, indent=1), encoding=encoding, newline="\r\n")
-    assert tvai_mca.configure(make_model("llava", NAME), preset=path).to_json() == FORMAT_1
+    settings = tvai_mca.configure(make_model("llava", NAME), preset=path)
+    assert settings.to_json() == FORMAT_1 | {"cutoff": 0.1}
 
 
 @pytest.mark.parametrize(
@@ -109,8 +128,10 @@ def test_bad_settings_file_is_explained(tmp_path, text, message):
 
 def test_settings_travel_with_the_checkpoint(tmp_path):
     model = ours("llava")
+    tvai_mca.configure(model, cutoff=0.3)
     model.save_pretrained(tmp_path)
-    assert json.loads((tmp_path / "config.json").read_text())["tvai_mca"].keys() == FORMAT_1.keys()
+    saved = json.loads((tmp_path / "config.json").read_text())["tvai_mca"]
+    assert saved.keys() == {*FORMAT_1, "cutoff"}
     loaded = Auto.from_pretrained(tmp_path, attn_implementation=NAME)
     assert tvai_mca.configure(loaded) == tvai_mca.configure(model)
     assert Auto.from_pretrained(tmp_path).config._attn_implementation == "sdpa"

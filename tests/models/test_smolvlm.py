@@ -45,7 +45,7 @@ def expected_case(model, index):
 def assert_reproduces(output, case):
     tokens = output.sequences[0, -len(output.logits) :]
     assert tokens.tolist() == case["tokens"][: len(tokens)]
-    log_probs = torch.cat(output.logits).log_softmax(dim=1).gather(1, tokens[:, None]).flatten()
+    log_probs = torch.cat(output.scores).log_softmax(dim=1).gather(1, tokens[:, None]).flatten()
     # 1e-4, and half a unit of the record's last decimal.
     assert log_probs.tolist() == pytest.approx(case["log_probs"][: len(tokens)], abs=1.5e-4)
 
@@ -78,6 +78,19 @@ def test_bare_swap_is_tvai_and_leaves_each_system_prompt_out(model):
         assert_matches_two_pass(output, two_pass.install(model), inputs, method)
     finally:
         model.set_attn_implementation("tvai_triton")
+
+
+def test_repetition_penalty_is_as_strong_as_on_the_stock_model(model):
+    inputs = smolvlm.encode(smolvlm.messages(CAT, "Write a poem about this."))
+    tvai_mca.configure(model, alpha=1e-9, beta=1e-9)
+    output = generate(model, inputs, 16, repetition_penalty=1.5)
+    assert not torch.equal(torch.cat(output.logits).argmax(dim=1), output.sequences[0, -16:])
+    model.set_attn_implementation("sdpa")
+    try:
+        stock = generate(model, inputs, 16, repetition_penalty=1.5)
+    finally:
+        model.set_attn_implementation("tvai_triton")
+    assert torch.equal(output.sequences, stock.sequences)
 
 
 def test_pipeline(model):

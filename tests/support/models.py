@@ -5,6 +5,7 @@ import functools
 
 import pytest
 import torch
+import transformers
 
 import tvai_mca
 from tvai_mca.benchmarks import two_pass
@@ -54,6 +55,7 @@ def generate(model, batch, new_tokens=5, **options):
         max_new_tokens=new_tokens,
         return_dict_in_generate=True,
         output_logits=True,
+        output_scores=True,
         **options,
     )
 
@@ -62,24 +64,32 @@ def cache_of(output):
     return output[CACHE]
 
 
-def assert_scores(actual, expected):
-    """Log-probabilities agree within 1e-4, and the same tokens are cut off."""
-    cut = expected.isinf()
-    assert torch.equal(actual < -1000, cut)
-    torch.testing.assert_close(actual[~cut], expected[~cut], atol=1e-4, rtol=0)
+def assert_close(actual, expected):
+    """Scores agree within 1e-4, and the same tokens are at -inf."""
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
 
 
 def assert_matches_two_pass(output, reference, batch, method):
-    """Each step's scores are those of the two-pass method, given the same tokens."""
+    """Given the same tokens, a greedy run's logits and cut-off are the two-pass method's."""
     two = two_pass.TwoPass(reference, batch, method)
     new = output.sequences[:, -len(output.logits) :]
-    for step, logits in enumerate(output.logits):
-        assert_scores(logits if method.gamma != 1 else logits.log_softmax(-1), two(new[:, :step]))
+    for step, (logits, scores) in enumerate(zip(output.logits, output.scores, strict=True)):
+        cut = two(new[:, :step]).isinf()
+        assert_close(logits, two.logits)
+        assert_close(scores, two.logits.masked_fill(cut, -torch.inf))
 
 
 def assert_same(actual, expected, rows=slice(None)):
-    """Two runs of ours gave the same tokens and scores; `rows` picks from the first."""
+    """Two runs gave the same tokens, logits and scores; `rows` picks from the first."""
     steps = len(expected.logits)
     assert torch.equal(actual.sequences[rows, -steps:], expected.sequences[:, -steps:])
-    for own, other in zip(actual.logits, expected.logits, strict=True):
-        assert_scores(own[rows], other.masked_fill(other < -1000, -torch.inf))
+    for name in ("logits", "scores"):
+        assert_close([step[rows] for step in actual[name]], list(expected[name]))
+
+
+def compiled(backend="inductor", mode=None, fullgraph=True):
+    """Options that make `generate` compile its steps, on any device."""
+    config = transformers.CompileConfig(fullgraph=fullgraph, backend=backend, mode=mode)
+    config._compile_all_devices = True
+    torch.compiler.reset()
+    return {"cache_implementation": "static", "compile_config": config}

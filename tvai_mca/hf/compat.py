@@ -8,6 +8,8 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 # The cache's name as a keyword and as an output. Where it is "cache", the old keyword still works.
 _OLD_CACHE = "past_key_values"
 CACHE = "cache" if "cache" in inspect.signature(BaseModelOutputWithPast).parameters else _OLD_CACHE
+# The method in which `generate` lists its logits processors.
+GET_PROCESSORS = "_get_logits_processor"
 
 
 def pop_cache(keywords: dict[str, Any]) -> Any:

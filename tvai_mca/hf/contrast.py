@@ -1,18 +1,30 @@
-"""Contrastive decoding's scores."""
+"""Contrastive decoding: a step's logits, and the cut-off that follows the user's processors."""
 
 import math
 
 import torch
 from torch import Tensor
 
-_CUTOFF = math.log(0.1)
-# Not -inf: if the user's logits processors ban every other token, the best of these must win.
-# float32 still tells scores 0.001 apart down here.
-CUT_PENALTY = 1e4
 
+class Contrast:
+    """Serves one call of `generate`. Each step calls `combine`, and later `cut`."""
 
-def contrast(logits: Tensor, gamma: float) -> Tensor:
-    """Combine (B, 2, V), the plain and the boosted model's logits, into float32 (B, 1, V)."""
-    plain, boosted = logits.log_softmax(dim=2, dtype=torch.float32).split(1, dim=1)
-    cut = boosted < boosted.amax(dim=2, keepdim=True) + _CUTOFF
-    return torch.lerp(plain, boosted, gamma).sub_(cut.float(), alpha=CUT_PENALTY)
+    def __init__(self, gamma: float, cutoff: float) -> None:
+        self.gamma, self.cutoff = gamma, cutoff
+
+    def combine(self, logits: Tensor) -> Tensor:
+        """From (B, 2, V), the plain and the boosted model's logits, to float32 (B, 1, V).
+
+        The result keeps the scale of the model's own logits, on which penalties depend.
+        """
+        plain, boosted = logits.log_softmax(dim=2, dtype=torch.float32).unbind(dim=1)
+        self._log_ratio = boosted - plain
+        return logits[:, 1].add(self._log_ratio, alpha=self.gamma - 1)[:, None]
+
+    def cut(self, scores: Tensor) -> Tensor:
+        """Ban the tokens of (B, V) that would be unlikely without the contrast."""
+        if not self.cutoff:
+            return scores
+        own = scores.sub(self._log_ratio.to(scores.device), alpha=self.gamma - 1)
+        least = own.amax(dim=1, keepdim=True) + math.log(self.cutoff)
+        return torch.where(own < least, -math.inf, scores)

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
-from tvai_mca.hf.compat import implementation, pop_cache, resolved_generation_config
-from tvai_mca.hf.contrast import contrast
+from tvai_mca.hf.compat import GET_PROCESSORS, implementation, pop_cache, resolved_generation_config
 from tvai_mca.hf.families import TEXT_ONLY, family_of
 from tvai_mca.hf.observer import observer_of
+from tvai_mca.hf.processors import with_cut_off
 from tvai_mca.hf.reader import Source
 from tvai_mca.hf.schedule import Generation
 from tvai_mca.hf.settings import NAME, settings_of
@@ -52,6 +52,7 @@ def generate(
     copies = max(options.num_beams, options.num_return_sequences)
     generation = Generation(
         Source(model.base_model, given, copies, chunked=bool(options.prefill_chunk_size)),
+        settings_of(decoder.tvai_config),
         prompt_length=length if options.prefill_chunk_size else 0,
         budget=(options.max_new_tokens or max(options.max_length - length, 20)) - 1,
     )
@@ -78,7 +79,7 @@ def prepare_inputs_for_generation(
         pop_cache(kwargs)
         kept = {name: x for name, x in kwargs.items() if not name.endswith(_PER_TOKEN)}
         inputs = stock(model, input_ids, **kept)
-        if step.gamma is not None:
+        if step.contrast is not None:
             inputs["input_ids"] = inputs["input_ids"].repeat(1, 2)
         return _with_both_rows(inputs) | {
             "position_ids": position_ids,
@@ -101,15 +102,23 @@ def prepare_inputs_for_generation(
     return _with_both_rows(inputs) | {"tvai": tvai}
 
 
+def get_logits_processor(model: Any, generation_config: Any, *args: Any, **kwargs: Any) -> Any:
+    processors = getattr(type(model), GET_PROCESSORS)(model, generation_config, *args, **kwargs)
+    generation = (kwargs.get("model_kwargs") or {}).get("tvai")
+    if generation is None or generation.settings.gamma == 1:
+        return processors
+    return with_cut_off(processors, generation, sampling=generation_config.do_sample)
+
+
 def call(model: Any, *args: Any, **kwargs: Any) -> Any:
     """What `generate` compiles as `model.__call__`. The stock one gives a hook its own graph."""
     return model(*args, **kwargs)
 
 
 def after_model(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
-    gamma = getattr(kwargs.get("tvai"), "gamma", None)
-    if gamma is not None:
-        output["logits"] = contrast(output.logits, gamma)
+    contrast = getattr(kwargs.get("tvai"), "contrast", None)
+    if contrast is not None:
+        output["logits"] = contrast.combine(output.logits)
     return output
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tvai_mca.hf.cache import adopt, make_room
+from tvai_mca.hf.contrast import Contrast
 from tvai_mca.hf.families import Family, family_of
 from tvai_mca.hf.history import History, continue_history
 from tvai_mca.hf.observer import observer_of
@@ -29,7 +30,8 @@ def plan_prefill(
 ) -> tuple[Step, Rows]:
     """Plan the pass, make room for it in the cache, and return the rows for the decoder to run."""
     config, device, depth = decoder.tvai_config, embeds.device, decoder.config.num_hidden_layers
-    family, settings = family_of(config), settings_of(config)
+    family = family_of(config)
+    settings = settings_of(config) if generation is None else generation.settings
     layers = None if cache is None else adopt(cache, depth)
     past = layers[0].length if layers else 0
     before = layers[0].history if layers and past else None
@@ -87,7 +89,7 @@ def plan_prefill(
     if contrast:
         twins = tokens.touched_by_boost()
         rows = rows.join(rows.take((twins - first).clamp(min=0)))
-        step.gamma, step.twins = settings.gamma, twins.to(device)
+        step.contrast, step.twins = Contrast(settings.gamma, settings.cutoff), twins.to(device)
         step.twin_plans = plans(twins, True)
     elif boost_in_place and history.boosted_rows is None:
         touched = tokens.touched_by_boost()

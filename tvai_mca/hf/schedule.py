@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from tvai_mca.hf.cache import commit, slack
+from tvai_mca.hf.contrast import Contrast
 from tvai_mca.hf.history import History
 from tvai_mca.hf.reader import Source
 from tvai_mca.hf.rows import Rows
+from tvai_mca.hf.settings import Settings
 from tvai_mca.hf.step import Step
 from tvai_mca.plan import Plan, make_rows
 
@@ -25,16 +27,17 @@ class Generation:
     `prompt_length` is 0 unless the prefill comes in chunks. `budget` is the most decode steps.
     """
 
-    def __init__(self, source: Source, prompt_length: int, budget: int) -> None:
-        self.source, self.prompt_length, self.budget = source, prompt_length, budget
-        self.gamma: float | None = None
+    def __init__(self, source: Source, settings: Settings, prompt_length: int, budget: int) -> None:
+        self.source, self.settings = source, settings
+        self.prompt_length, self.budget = prompt_length, budget
+        self.contrast: Contrast | None = None
         self.started = False
         self._input_ids: Tensor | None = None
 
     def start(self, prefill: Step, history: History, last_position: Tensor) -> None:
         """Take over from the pass that ends the prompt, before it writes to the cache."""
         assert prefill.layers is not None
-        self.started, self.gamma = True, prefill.gamma
+        self.started, self.contrast = True, prefill.contrast
         self._prefill, self._history, self._layers = prefill, history, prefill.layers
         self._prompt = history.tokens.length
         self._n_twins = 0 if prefill.twins is None else prefill.twins.shape[1]
@@ -98,7 +101,7 @@ class Generation:
                 plans = _at(full, i), windowed and _at(windowed, i)
                 step = Step(plans, prefill.gains, prefill.window, prefill.backend)
                 step.cache, step.layers = prefill.cache, self._layers
-                step.slots, step.gamma, step.observer = slots[i], self.gamma, prefill.observer
+                step.slots, step.contrast, step.observer = slots[i], self.contrast, prefill.observer
                 yield step, positions[i]
             start = stop
 

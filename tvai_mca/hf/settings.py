@@ -2,14 +2,16 @@
 
 import dataclasses
 import json
-import math
 import numbers
 import operator
 import os
+import re
 import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from tvai_mca.hf.families import family_of
 from tvai_mca.hf.presets import PRESETS, default_preset, preset_settings
@@ -24,6 +26,7 @@ SAVED_NAME = NAME + MCA_NOTICE
 FORMAT = 1
 
 _KEEP: Any = object()
+_LARGEST = torch.finfo(torch.float32).max
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +41,7 @@ class Settings:
     positions: str = "raster"
     instruction_start: int | None = None
     backend: str | None = None
+    cutoff: float = 0.1
 
     def __post_init__(self) -> None:
         for name, check in _CHECKS.items():
@@ -68,8 +72,11 @@ def configure(
     positions: str = _KEEP,
     instruction_start: int | None = _KEEP,
     backend: str | None = _KEEP,
+    cutoff: float = _KEEP,
 ) -> Settings:
     """Change the settings that are named, and return them all. `save_pretrained` saves them.
+
+    A call of `generate` that is under way keeps the settings that it began with.
 
     Args:
         model: a model loaded with `attn_implementation="tvai_triton"`, or a wrapper around one.
@@ -81,6 +88,8 @@ def configure(
         instruction_start: the first boosted text token, counted among a row's real tokens. None
             finds it from the chat template, or takes 1.
         backend: as in `attention`.
+        cutoff: contrast cannot pick a token that the boosted model finds less likely than this
+            share of its best one. 0 cuts nothing.
     """
     named = {name: x for name, x in locals().items() if name in _CHECKS and x is not _KEEP}
     config = active_config(model)
@@ -139,12 +148,18 @@ def from_json(stored: Any, origin: str) -> dict[str, Any]:
     return fields
 
 
-def parse_layers(text: str) -> range:
-    """A half-open range as it is typed in a command: "5:21"."""
-    start, _, stop = str(text).partition(":")
-    if not (start.isdecimal() and stop.isdecimal()):
-        raise ValueError(f"layers must be given like 5:21; got {text!r}")
-    return range(int(start), int(stop))
+def parse_layers(text: str) -> tuple[int, ...]:
+    """Layers and half-open ranges as they are typed in a command: "5:21", "5,7,9" or "0:3,7"."""
+    layers: set[int] = set()
+    for part in str(text).split(","):
+        if not (match := re.fullmatch(r"(\d{1,4})(?::(\d{1,4}))?", part.strip())):
+            raise ValueError(f"layers must be given like 5:21 or 5,7,9; got {text!r}")
+        start = int(match[1])
+        stop = start + 1 if match[2] is None else int(match[2])
+        if stop < start:
+            raise ValueError(f"the layer range {match[0]} runs backwards")
+        layers.update(range(start, stop))
+    return tuple(sorted(layers))
 
 
 def _read_preset(preset: str | os.PathLike[str], config: Any) -> dict[str, Any]:
@@ -160,8 +175,15 @@ def _read_preset(preset: str | os.PathLike[str], config: Any) -> dict[str, Any]:
 
 
 def _number(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
-        raise ValueError(f"{name} must be a finite number; got {value!r}")
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (is_number and abs(value) <= _LARGEST):
+        raise ValueError(f"{name} must be a finite number that fits float32; got {value!r}")
+    return float(value)
+
+
+def _share(name: str, value: Any) -> float:
+    if not 0 <= _number(name, value) <= 1:
+        raise ValueError(f"{name} must be between 0 and 1; got {value!r}")
     return float(value)
 
 
@@ -192,4 +214,5 @@ _CHECKS: dict[str, Any] = {
     "positions": lambda name, value: _choice(name, value, tuple(SCHEMES)),
     "instruction_start": lambda name, value: None if value is None else _index(name, value),
     "backend": lambda name, value: _choice(name, value, (None, *BACKENDS)),
+    "cutoff": _share,
 }

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tvai_mca import ops
+from tvai_mca.hf.contrast import Contrast
 from tvai_mca.hf.history import History
 from tvai_mca.hf.observer import Observer
 from tvai_mca.hf.settings import NAME, Settings
@@ -34,7 +35,7 @@ class Step:
     slots: Tensor | None = None  # where the cache keeps each row
     length: int | None = None  # of the sequence, new tokens included
     redone = 0
-    gamma: float | None = None  # set in contrast
+    contrast: Contrast | None = None
     twins: Tensor | None = None  # (B, m), indices in the sequence
     twin_plans: Plans | None = None
     last_rows: Tensor | None = None  # (B, 1 or 2): the rows whose logits `generate` wants
@@ -118,7 +119,7 @@ def attention(
 
     if step.length is None:
         tail_k = tail_v = None
-        if step.gamma is not None and layer is not None:
+        if step.contrast is not None and layer is not None:
             tail_k, tail_v = all_k[:, :, layer.capacity :], all_v[:, :, layer.capacity :]
         call = Call(q, all_k, all_v, plan, scale, gains, None, None, tail_k, tail_v, softcap)
         attend = ops.attend if step.observer is None else step.observer.decode

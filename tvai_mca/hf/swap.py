@@ -6,7 +6,7 @@ from types import ModuleType
 from typing import Any
 
 from tvai_mca.hf import forward, generate
-from tvai_mca.hf.compat import implementation, set_implementation
+from tvai_mca.hf.compat import GET_PROCESSORS, implementation, set_implementation
 from tvai_mca.hf.families import FAMILIES
 from tvai_mca.hf.settings import NAME, SAVED_NAME, settings_of, store_settings
 from tvai_mca.hf.step import attention
@@ -142,6 +142,7 @@ def _hook(model: Any, parts: list[Any], decoder: Any, known: bool) -> None:
         model.register_forward_hook(generate.after_model, with_kwargs=True)
         for function in (generate.generate, generate.prepare_inputs_for_generation):
             setattr(model, function.__name__, functools.partial(function, model, decoder))
+        setattr(model, GET_PROCESSORS, functools.partial(generate.get_logits_processor, model))
         model.__call__ = functools.partial(generate.call, model)
 
 
