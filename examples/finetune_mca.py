@@ -69,6 +69,7 @@ arguments = TrainingArguments(
 )
 Trainer(model, arguments, data_collator=collate, train_dataset=pairs).train()
 model.save_pretrained(options.output)
+processor.save_pretrained(options.output)
 
 # The adapter remembers MCA, and switches a stock model to it.
 stock = AutoModelForImageTextToText.from_pretrained(NAME, dtype=torch.float32)

@@ -267,6 +267,34 @@ def test_functionalised_decoding_updates_the_cache():
     assert_matches_two_pass(output, oracle("llava"), batch, TVAI)
 
 
+@pytest.mark.parametrize("given", [False, True], ids=["generate's", "user's"])
+def test_a_compiled_prefill_allocates_no_cache_inside_its_graph(given):
+    """A CUDA graph's next replay would overwrite it."""
+    operations = set()
+
+    def backend(graph, inputs):
+        operations.update(str(node.target) for node in graph.graph.nodes)
+        return graph.forward
+
+    model, batch = ours("llava"), make_batch("llava", "9", "5")
+    options = compiled(backend, fullgraph=False)
+    if given:
+        options |= {"cache_implementation": None, CACHE: transformers.StaticCache(model.config, 64)}
+    assert_same(generate(model, batch, prefill_chunk_size=5, **options), generate(model, batch))
+    assert "index_copy_" in operations
+    assert "new_empty" not in operations
+
+
+@pytest.mark.parametrize("backend", ["torch", "reference"])
+def test_steps_that_read_the_host_are_not_compiled_on_cuda(monkeypatch, backend):
+    model, batch = ours("llava", backend=backend), make_batch("llava", "3I4")
+    monkeypatch.setattr(type(model.model.language_model), "device", torch.device("cuda"))
+    graphs = []
+    output = generate(model, batch, **compiled(lambda graph, _: graphs.append(graph) or graph))
+    assert not graphs
+    assert_matches_two_pass(output, oracle("llava"), batch, TVAI)
+
+
 @needs_gpu
 def test_cuda_graphs():
     model, options = ours("llava"), compiled(mode="reduce-overhead")

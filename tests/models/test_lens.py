@@ -1,7 +1,10 @@
 """The lens against sums of the two-pass method's n×n weights."""
 
+import unittest.mock
+
 import pytest
 import torch
+import transformers
 
 from tests.support.devices import each_backend
 from tests.support.models import BOOST, OFF, TVAI, assert_same, generate, oracle, ours, with_mca
@@ -66,3 +69,24 @@ def test_only_the_named_model_inside_the_block_is_recorded():
             generate(model, batch)
     generate(model, batch, 4)
     assert ratios.var.shape == (1, 2, DEPTH, 2)
+
+
+@pytest.mark.parametrize("embeds", [False, True], ids=["ids", "embeddings"])
+def test_a_step_that_generate_takes_back_is_not_recorded(monkeypatch, embeds):
+    model, batch = ours("llava"), make_batch("llava", "3I4")
+    if embeds:
+        batch["inputs_embeds"] = model.get_input_embeddings()(batch.pop("input_ids"))
+    end = int(generate(model, batch, 3).sequences[0, -1])
+    with lens.record(model) as expected:
+        generate(model, batch, 9, eos_token_id=end)
+
+    # As on MPS, check one step late whether to stop.
+    check = transformers.generation.utils.DeferredStopCheck
+    monkeypatch.setattr(check, "is_supported", lambda *args, **kwargs: True)
+    monkeypatch.setattr(torch, "Event", lambda **_: unittest.mock.Mock())
+    steps = []
+    model.lm_head.register_forward_hook(lambda *_: steps.append(1))
+    with lens.record(model) as actual:
+        output = generate(model, batch, 9, eos_token_id=end)
+    assert len(steps) == len(output.logits) + 1
+    assert torch.equal(actual.var, expected.var)

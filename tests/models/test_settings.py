@@ -1,21 +1,13 @@
-"""Presets, `configure`, and what a checkpoint remembers."""
+"""Presets and `configure`."""
 
 import json
-import subprocess
-import sys
 
-import peft
 import pytest
-import torch
-import transformers
 
 import tvai_mca
-from tests.support.devices import DEVICE
-from tests.support.models import NAME, TVAI, ours, with_mca
-from tvai_mca.benchmarks.tiny_models import make_batch, make_config, make_model
+from tests.support.models import NAME
+from tvai_mca.benchmarks.tiny_models import make_config, make_model
 from tvai_mca.hf.settings import parse_layers, settings_of
-
-Auto = transformers.AutoModelForImageTextToText
 
 # As the first release writes it. Every later one must read it.
 FORMAT_1 = {
@@ -124,94 +116,3 @@ def test_bad_settings_file_is_explained(tmp_path, text, message):
     (tmp_path / "s.json").write_text(text)
     with pytest.raises(ValueError, match=message):
         tvai_mca.configure(make_model("llava", NAME), preset=tmp_path / "s.json")
-
-
-def test_settings_travel_with_the_checkpoint(tmp_path):
-    model = ours("llava")
-    tvai_mca.configure(model, cutoff=0.3)
-    model.save_pretrained(tmp_path)
-    saved = json.loads((tmp_path / "config.json").read_text())["tvai_mca"]
-    assert saved.keys() == {*FORMAT_1, "cutoff"}
-    loaded = Auto.from_pretrained(tmp_path, attn_implementation=NAME)
-    assert tvai_mca.configure(loaded) == tvai_mca.configure(model)
-    assert Auto.from_pretrained(tmp_path).config._attn_implementation == "sdpa"
-
-
-@pytest.mark.parametrize("family", ["llava", "smolvlm", "llama"])
-def test_mca_checkpoint_reloads_with_mca_however_often_it_is_saved(tmp_path, family):
-    model, batch = (
-        ours(family, with_mca(TVAI)),
-        make_batch("smolvlm" if family == "smolvlm" else "llava", "3I4"),
-    )
-    if family == "llama":
-        batch = {"input_ids": batch["input_ids"], "image_mask": batch["input_ids"] == 60}
-    loaded = model
-    for folder in ("first", "second"):
-        loaded.save_pretrained(tmp_path / folder)
-        loaded = type(model).from_pretrained(tmp_path / folder).to(DEVICE)
-        assert loaded.config._attn_implementation == NAME
-        assert torch.equal(loaded(**batch).logits, model(**batch).logits)
-
-
-def test_mca_is_never_dropped_unnoticed(tmp_path):
-    model = ours("llava", with_mca(TVAI))
-    model.save_pretrained(tmp_path / "mca")
-    with pytest.raises(ValueError, match="saved with MCA"):
-        Auto.from_pretrained(tmp_path / "mca", attn_implementation="sdpa")
-    tvai_mca.configure(model, positions="raster")
-    model.save_pretrained(tmp_path / "raster")
-    assert Auto.from_pretrained(tmp_path / "raster").config._attn_implementation == "sdpa"
-    tvai_mca.configure(model, positions="manhattan")
-    with pytest.warns(UserWarning, match="MCA is configured"):
-        model.set_attn_implementation("sdpa")
-
-
-def lora_with_mca(folder):
-    lora = peft.LoraConfig(target_modules=["o_proj"], init_lora_weights=False)
-    model = peft.get_peft_model(make_model("llava", NAME), lora).eval()
-    tvai_mca.configure(model, positions="manhattan")
-    model.save_pretrained(folder)
-    return model
-
-
-@pytest.mark.parametrize("loader", ["peft", "transformers"])
-def test_adapter_brings_its_mca_to_a_stock_model(tmp_path, loader):
-    model, batch = lora_with_mca(tmp_path), make_batch("llava", "3I4")
-    loaded = make_model("llava", "sdpa")
-    if loader == "peft":
-        loaded = peft.PeftModel.from_pretrained(loaded, tmp_path)
-    else:
-        loaded.load_adapter(str(tmp_path))
-    assert torch.equal(loaded(**batch).logits, model(**batch).logits)
-
-
-@pytest.mark.parametrize("order", [("mca", "plain"), ("plain", "mca")])
-def test_adapters_with_different_positions_do_not_mix(tmp_path, order):
-    lora_with_mca(tmp_path / "mca")
-    plain = peft.get_peft_model(make_model("llava"), peft.LoraConfig(target_modules=["o_proj"]))
-    plain.save_pretrained(tmp_path / "plain")
-    model = peft.PeftModel.from_pretrained(make_model("llava"), tmp_path / order[0])
-    with pytest.raises(ValueError, match="positions"):
-        model.load_adapter(tmp_path / order[1], "second")
-
-
-def test_prompt_tuning_keeps_mca_and_is_refused_by_generate(tmp_path):
-    prompt = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
-    peft.get_peft_model(ours("llama", with_mca(TVAI)), prompt).save_pretrained(tmp_path)
-    model = peft.PeftModel.from_pretrained(make_model("llama"), tmp_path)
-    assert tvai_mca.configure(model).positions == "manhattan"
-    with pytest.raises(ValueError, match="prompt and prefix tuning"):
-        model.generate(**make_batch("llava", "5"), max_new_tokens=1)
-
-
-def test_without_the_package_loading_says_to_import_it(tmp_path):
-    ours("llava", with_mca(TVAI)).save_pretrained(tmp_path / "whole")
-    lora_with_mca(tmp_path / "adapter")
-    program = (
-        "import peft, pytest, transformers\n"
-        "with pytest.raises(ValueError, match='import tvai_mca'):\n"
-        "    transformers.AutoModelForImageTextToText.from_pretrained('whole')\n"
-        "with pytest.raises(KeyError, match='import tvai_mca'):\n"
-        "    peft.PeftConfig.from_pretrained('adapter')\n"
-    )
-    assert subprocess.run([sys.executable, "-c", program], cwd=tmp_path).returncode == 0

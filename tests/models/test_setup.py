@@ -31,6 +31,8 @@ from tvai_mca.benchmarks.tiny_models import DEPTH, IMAGE, make_batch, make_model
 from tvai_mca.hf import families
 from tvai_mca.hf.compat import CACHE
 
+Auto = transformers.AutoModelForImageTextToText
+
 
 @pytest.fixture
 def calls(monkeypatch):
@@ -72,10 +74,29 @@ def test_either_import_order(first):
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
 
 
+def test_importing_us_leaves_other_imports_alone(tmp_path):
+    (tmp_path / "peft").mkdir()
+    (tmp_path / "peft/__init__.py").write_text("text = 'not the real one'")
+    program = (
+        "import importlib.machinery, importlib.util, pkgutil, sys, tvai_mca\n"
+        f"sys.path.insert(0, {str(tmp_path)!r})\n"
+        "class Old:\n    def find_module(self, name, path=None): pass\n"
+        "sys.meta_path.insert(2, Old())\n"
+        "assert type(importlib.util.find_spec('peft').loader) is "
+        "importlib.machinery.SourceFileLoader\n"
+        "assert b'not the real one' in pkgutil.get_data('peft', '__init__.py')\n"
+        "import peft\n"
+        "assert importlib.reload(peft).text and vars(peft.__loader__).keys() == {'name', 'path'}"
+    )
+    assert subprocess.run([sys.executable, "-W", "ignore", "-c", program]).returncode == 0
+
+
 def test_other_models_get_no_hooks():
     model = make_model("llava", "sdpa")
     assert not any(m._forward_hooks or m._forward_pre_hooks for m in model.modules())
     assert "generate" not in vars(model)
+    model = peft.get_peft_model(model, lora := peft.LoraConfig(target_modules=["o_proj"]))
+    assert not [name for x in (lora, *model.modules()) for name in vars(x) if "tvai" in name]
     with pytest.raises(ValueError, match="does not run our attention"):
         tvai_mca.configure(model, alpha=0.1)
 
@@ -131,7 +152,7 @@ def test_device_map_over_two_gpus():
     assert_matches_two_pass(generate(model, batch), oracle("llava"), batch, TVAI)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2", "gemma3_text"])
 def test_language_model_without_an_image_mask_is_stock(family):
     batch = make_batch("llava", "9", "4")
     model, stock = make_model(family, NAME), make_model(family)
@@ -196,11 +217,6 @@ def test_a_family_is_refused_until_it_is_registered(monkeypatch):
     assert_matches_two_pass(generate(model, batch), oracle("llava"), batch, method)
 
 
-def test_a_language_model_of_another_build_is_refused():
-    with pytest.raises(ValueError, match="llava with a gpt2 language model"):
-        make_model("llava", NAME, model_type="gpt2")
-
-
 def test_a_name_written_straight_into_the_config_is_refused():
     model = make_model("llava", "sdpa")
     model.config._attn_implementation = NAME
@@ -255,3 +271,103 @@ def test_tuples_and_the_base_model():
     assert cache.get_seq_length() == 23
     hidden = model.model(batch["input_ids"], batch["pixel_values"]).last_hidden_state
     assert torch.equal(model.lm_head(hidden), logits)
+
+
+@pytest.mark.parametrize("family", ["llava", "instructblip", "llama"])
+@pytest.mark.parametrize(
+    "keyword", [{"boost_form": 3}, {"boost_from": 3}, {"alpha": 0.5}, {"tvai": {}}], ids=str
+)
+def test_a_keyword_that_nothing_reads_is_refused(family, keyword):
+    model = ours(family)
+    batch = make_batch("llava", "5") if family == "llama" else make_batch(family, "I4")
+    for call in (model, model.generate):
+        with pytest.raises(ValueError, match=next(iter(keyword))):
+            call(**batch, **keyword)
+
+
+def test_keywords_from_processors_and_trainers_pass():
+    model, batch = ours("llava"), make_batch("llava", "3I4")
+    ids = batch["input_ids"]
+    extra = {"token_type_ids": 0 * ids, "shift_labels": ids, "num_items_in_batch": 9, "unset": None}
+    assert torch.equal(model(**batch, **extra).logits, model(**batch).logits)
+
+
+def test_continuous_batching_is_refused_before_it_switches_to_flash(monkeypatch):
+    api = transformers.generation.continuous_batching.continuous_api
+    monkeypatch.setattr(api, "is_flash_attn_2_available", lambda **_: True)
+    model = ours("llama").half()
+    with pytest.raises(ValueError, match="continuous batching would replace"):
+        model.init_continuous_batching()
+    assert model.config._attn_implementation == NAME
+
+
+@pytest.mark.parametrize(
+    "second",
+    [
+        lambda config: Auto.from_config(config, attn_implementation="sdpa"),
+        lambda config: apply(Auto.from_config(config), OFF),
+        lambda config: apply(transformers.LlavaForConditionalGeneration(config), with_mca(OFF)),
+        lambda config: transformers.LlavaModel(config).set_attn_implementation("eager"),
+        lambda config: transformers.AutoModel.from_config(
+            config.text_config, attn_implementation="sdpa"
+        ),
+    ],
+    ids=["attention", "settings", "constructor", "switch", "part"],
+)
+@pytest.mark.parametrize("clone", [lambda model: model, copy.deepcopy], ids=["built", "copied"])
+def test_a_model_built_from_anothers_config_leaves_it_alone(second, clone):
+    first, batch = clone(ours("llava")), make_batch("llava", "3I4")
+    second(first.config)
+    assert_matches_two_pass(generate(first, batch), oracle("llava"), batch, TVAI)
+
+
+def test_a_stock_model_stays_stock_when_its_config_is_shared():
+    stock, batch = make_model("llava"), make_batch("llava", "3I4")
+    expected, config = generate(stock, batch), stock.config
+    Auto.from_config(config).set_attn_implementation(NAME)
+    assert_same(generate(stock, batch), expected)
+    Auto.from_config(stock.config, attn_implementation=NAME)
+    assert_same(generate(stock, batch), expected)
+
+
+def test_a_config_that_another_config_has_reset_is_refused():
+    model = ours("llava")
+    transformers.LlavaConfig(text_config=model.config.text_config)
+    with pytest.raises(ValueError, match="attention was reset"):
+        model(**make_batch("llava", "3I4"))
+
+
+@pytest.mark.parametrize("family", ["llava", "instructblip"])
+def test_data_parallel_replicas_run_their_own_weights(family):
+    def replicate(module):
+        replica = module._replicate_for_data_parallel()
+        replica._modules = {name: replicate(part) for name, part in module._modules.items()}
+        replica._parameters = copy.deepcopy(module._parameters)
+        return replica
+
+    model, batch = ours(family), make_batch(family, "I4")
+    replica = replicate(model)
+    model.get_output_embeddings().weight.data.zero_()
+    assert torch.equal(replica(**batch).logits, ours(family)(**batch).logits)
+    assert_matches_two_pass(generate(replica, batch), oracle(family), batch, TVAI)
+
+
+def test_activated_lora_is_right_without_contrast_and_refused_with_it():
+    def adapted(model):
+        torch.manual_seed(0)
+        lora = peft.LoraConfig(
+            task_type="CAUSAL_LM",
+            target_modules=["o_proj"],
+            init_lora_weights=False,
+            alora_invocation_tokens=batch["input_ids"][0, -3:-1].tolist(),
+        )
+        return peft.get_peft_model(model, lora).eval()
+
+    batch = make_batch("llava", "3I4")
+    model = adapted(ours("llava"))
+    with pytest.raises(ValueError, match="activated LoRA"):
+        generate(model, batch)
+    with model.disable_adapter():
+        assert_matches_two_pass(generate(model, batch), oracle("llava"), batch, TVAI)
+    tvai_mca.configure(model, alpha=1e-9, beta=1e-9, gamma=1)
+    assert_same(generate(model, batch), generate(adapted(make_model("llava")), batch))

@@ -39,25 +39,22 @@ class Layer(cache_utils.DynamicLayer):
         """Make room, keeping what is stored."""
         if capacity <= self.capacity and tail <= self.tail:
             return
-        old_capacity, old_tail = self.capacity, self.tail
-        self.capacity, self.tail = max(capacity, old_capacity), max(tail, old_tail)
+        tail_start = self.capacity
+        self.capacity, self.tail = max(capacity, self.capacity), max(tail, self.tail)
         if self.k is not None and self.v is not None:
-            old = self.k, self.v
-            for target, x in zip(self._allocate(*old), old, strict=True):
-                target[:, :, : self.length] = x[:, :, : self.length]
-                target[:, :, self.capacity : self.capacity + old_tail] = x[:, :, old_capacity:]
+            self._allocate(self.k, self.v, tail_start)
 
     def write(self, k: Tensor, v: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
         """Store tokens at `slots`, and return the whole buffers."""
-        if self.k is None or self.v is None:
-            if k.shape[2] == self.capacity and not self.tail and not self.is_compileable:
+        if self.k is None or self.v is None or self.k.dtype != k.dtype:  # it changes with autocast
+            fills_it = k.shape[2] == self.capacity and not self.tail
+            if self.k is None and fills_it and not self.is_compileable:
                 self.k, self.v = k, v
                 return k, v
-            self.k, self.v = self._allocate(k, v)
-        in_a_graph = torch.is_grad_enabled() or self.k.requires_grad or self.v.requires_grad
-        if in_a_graph or self.k.dtype != k.dtype:  # the dtype changes with autocast
-            self.k = self.k.to(k.dtype).index_copy(2, slots, k)
-            self.v = self.v.to(v.dtype).index_copy(2, slots, v)
+            allocate = self._allocate_outside_graph if self.is_compileable else self._allocate
+            self.k, self.v = allocate(k, v, self.capacity)
+        if torch.is_grad_enabled() or self.k.requires_grad or self.v.requires_grad:
+            self.k, self.v = self.k.index_copy(2, slots, k), self.v.index_copy(2, slots, v)
             return self.k, self.v
         return self.k.index_copy_(2, slots, k), self.v.index_copy_(2, slots, v)
 
@@ -66,13 +63,22 @@ class Layer(cache_utils.DynamicLayer):
         if self.k is not None and self.v is not None and self.k.is_inference():
             self.k, self.v = self.k.clone(), self.v.clone()
 
-    def _allocate(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    def _allocate(self, k: Tensor, v: Tensor, tail_start: int) -> tuple[Tensor, Tensor]:
+        """Move to buffers like `k` and `v`. In the old ones, the tail begins at `tail_start`."""
         shape = *k.shape[:2], self.capacity + self.tail, k.shape[3]
-        self.k, self.v = k.new_empty(shape), v.new_empty(shape)
-        if self.is_compileable and not torch.compiler.is_compiling():
-            torch._dynamo.mark_static_address(self.k)
-            torch._dynamo.mark_static_address(self.v)
-        return self.k, self.v
+        buffers = k.new_empty(shape), v.new_empty(shape)
+        for new, old in zip(buffers, (self.k, self.v), strict=True):
+            if old is not None:
+                tail = old[:, :, tail_start:]
+                new[:, :, : self.length] = old[:, :, : self.length]
+                new[:, :, self.capacity : self.capacity + tail.shape[2]] = tail
+            if self.is_compileable and not torch.compiler.is_compiling():
+                torch._dynamo.mark_static_address(new)
+        self.k, self.v = buffers
+        return buffers
+
+    # A CUDA graph's next replay overwrites whatever was allocated inside it.
+    _allocate_outside_graph = torch.compiler.disable(_allocate)
 
     # The rest is transformers' interface.
 
@@ -93,7 +99,7 @@ class Layer(cache_utils.DynamicLayer):
         return None if self.k is None else self.k.device
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
-        self._allocate(key_states, value_states)
+        self._allocate(key_states, value_states, self.capacity)
 
     def update(self, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         """Append, for another attention implementation that is handed this cache."""
@@ -163,6 +169,8 @@ def adopt(cache: Any, depth: int) -> list[Layer]:
     static_length = cache.get_max_length() if cache.is_compileable else 0
     layers = [Layer(static_length) for _ in range(depth)]
     for ours, theirs in zip(layers, cache.layers, strict=False):
+        if static_length and theirs.is_initialized:  # made ahead, for a compiled prefill
+            ours.lazy_initialization(theirs.keys, theirs.values)
         if length := int(theirs.get_seq_length()):
             if theirs.keys.shape[2] < length:
                 raise ValueError("tvai_triton cannot continue a cache that has evicted tokens")

@@ -8,7 +8,10 @@ from torch import Tensor
 
 from tvai_mca.hf.cache import commit, new_cache
 from tvai_mca.hf.compat import CACHE, implementation, pop_cache
+from tvai_mca.hf.decoders import check_vouched_for
 from tvai_mca.hf.families import family_of
+from tvai_mca.hf.keywords import check_keywords, unknown_keywords
+from tvai_mca.hf.marks import check_mca_applies
 from tvai_mca.hf.prefill import plan_prefill
 from tvai_mca.hf.reader import Source
 from tvai_mca.hf.rows import spread, take
@@ -21,7 +24,7 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 def before_model(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
     """Send the model's inputs along to its decoder, which gets embeddings only."""
-    if "tvai" in kwargs or implementation(model.config.get_text_config()) != NAME:
+    if kwargs.get("tvai") is not None or implementation(model.config.get_text_config()) != NAME:
         return args, kwargs
     source = Source(model, _by_name(model, args, kwargs))
     return args, {name: x for name, x in kwargs.items() if name != "image_mask"} | {"tvai": source}
@@ -36,7 +39,13 @@ def hooked_forward(model: Any, *args: Any, **kwargs: Any) -> Any:
 def before_decoder(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
     if isinstance(kwargs.get("tvai"), Step):  # a decode step of `generate`, planned ahead
         return args, kwargs | {"return_dict": True}
-    if implementation(decoder.config) != NAME:
+    if (name := implementation(decoder.config)) is None:
+        raise ValueError(
+            "this model's attention was reset, as it is when its config goes into another one; "
+            "call set_attn_implementation, and give the other a copy"
+        )
+    if name != NAME:
+        check_mca_applies(decoder.tvai_config)
         return args, kwargs
     return (), _plan(decoder, _by_name(decoder, args, kwargs))
 
@@ -45,6 +54,9 @@ def before_decoder(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 def _plan(decoder: Any, inputs: dict[str, Any]) -> dict[str, Any]:
     """The decoder's keywords. It gets no mask and no cache: the step stands for both."""
     config, sent = decoder.config, inputs.pop("tvai", None)
+    if not isinstance(sent, Source | Generation | None):
+        raise unknown_keywords("tvai")
+    check_vouched_for(decoder)
     family = family_of(decoder.tvai_config)
     generation = sent if isinstance(sent, Generation) else None
     source = sent.source if generation is not None else sent or Source(decoder, dict(inputs))
@@ -59,13 +71,14 @@ def _plan(decoder: Any, inputs: dict[str, Any]) -> dict[str, Any]:
     ids, embeds = inputs.pop("input_ids", None), inputs.get("inputs_embeds")
     embeds = decoder.embed_tokens(ids) if embeds is None else embeds
     cache = _cache(decoder, inputs)
+    inputs.pop("image_mask", None)
+    check_keywords(inputs, decoder, source.model)
     step, rows = plan_prefill(
         decoder, source, embeds, inputs.get("position_ids"), cache, generation
     )
     step.return_dict = _option(inputs, config, "return_dict")
     if family.token_mask is not None and inputs.get(family.token_mask) is not None:
         inputs[family.token_mask] = _pad_token_mask(inputs[family.token_mask], step)
-    inputs.pop("image_mask", None)
     return inputs | {
         "inputs_embeds": rows.embeds,
         "position_ids": rows.position_ids,

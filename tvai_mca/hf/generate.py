@@ -3,28 +3,34 @@
 import copy
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from tvai_mca import ops
 from tvai_mca.hf.compat import GET_PROCESSORS, implementation, pop_cache, resolved_generation_config
+from tvai_mca.hf.decoders import our_decoders, restart_length
 from tvai_mca.hf.families import TEXT_ONLY, family_of
+from tvai_mca.hf.keywords import unknown_keywords
 from tvai_mca.hf.observer import observer_of
 from tvai_mca.hf.processors import with_cut_off
 from tvai_mca.hf.reader import Source
 from tvai_mca.hf.schedule import Generation
-from tvai_mca.hf.settings import NAME, settings_of
+from tvai_mca.hf.settings import NAME, Settings, active_config, settings_of
 
 
 def generate(
     model: Any,
-    decoder: Any,
     inputs: Tensor | None = None,
     generation_config: Any = None,
     *args: Any,
     **kwargs: Any,
 ) -> Any:
     stock = type(model).generate
-    if implementation(decoder.config) != NAME:
+    if "tvai" in kwargs:
+        raise unknown_keywords("tvai")
+    if not (decoders := our_decoders(model)):
         return stock(model, inputs, generation_config, *args, **kwargs)
+    decoder, settings = decoders[0], settings_of(decoders[0].tvai_config)
     if (
         getattr(model.prepare_inputs_for_generation, "func", None)
         is not prepare_inputs_for_generation
@@ -42,9 +48,10 @@ def generate(
         raise ValueError(f"{NAME} does not take a {options.cache_implementation} cache")
     if not options.use_cache:  # the same scores, and each branch's history has to be kept somewhere
         generation_config = _turn_on("use_cache", generation_config, kwargs)
-    if observer_of(decoder.tvai_config) is not None:
-        if options.num_beams > 1:
-            raise ValueError("the lens follows one sequence per row, so it takes no beam search")
+    watched = observer_of(decoder.tvai_config) is not None
+    if watched and options.num_beams > 1:
+        raise ValueError("the lens follows one sequence per row, so it takes no beam search")
+    if watched or _would_break_capture(settings, decoder.device):
         generation_config = _turn_on("disable_compile", generation_config, kwargs)
 
     names = ("attention_mask", "inputs_embeds", "input_ids")
@@ -52,21 +59,20 @@ def generate(
     copies = max(options.num_beams, options.num_return_sequences)
     generation = Generation(
         Source(model.base_model, given, copies, chunked=bool(options.prefill_chunk_size)),
-        settings_of(decoder.tvai_config),
+        settings,
         prompt_length=length if options.prefill_chunk_size else 0,
         budget=(options.max_new_tokens or max(options.max_length - length, 20)) - 1,
     )
-    output = None
+    generation.restart_length, output = restart_length(model), None
     try:
         output = stock(model, inputs, generation_config, *args, tvai=generation, **kwargs)
     finally:
-        generation.finish(decoder.embed_tokens, completed=output is not None)
+        generation.finish(decoder.embed_tokens, output)
     return output
 
 
 def prepare_inputs_for_generation(
     model: Any,
-    decoder: Any,
     input_ids: Tensor,
     inputs_embeds: Tensor | None = None,
     tvai: Generation | None = None,
@@ -88,11 +94,11 @@ def prepare_inputs_for_generation(
         }
 
     inputs = stock(model, input_ids, inputs_embeds=inputs_embeds, **kwargs)
-    if implementation(decoder.config) != NAME:
+    if tvai is None and implementation(model.config.get_text_config()) != NAME:
         return inputs
     inputs["attention_mask"] = mask  # for a static cache, the stock method has dropped it
     if tvai is None:
-        config = decoder.tvai_config
+        config = active_config(model)
         if family_of(config) is not TEXT_ONLY and settings_of(config).gamma != 1:
             raise ValueError("only model.generate can contrast; call it, or configure gamma=1")
         return inputs
@@ -123,6 +129,11 @@ def after_model(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], outpu
 
 
 _PER_TOKEN = ("attention_mask", "position_ids", "token_type_ids")
+
+
+def _would_break_capture(settings: Settings, device: torch.device) -> bool:
+    """On CUDA a compiled step is captured as a graph, and only the kernels never read the host."""
+    return device.type == "cuda" and ops.choose_backend(settings.backend, device) != "triton"
 
 
 def _turn_on(option: str, generation_config: Any, kwargs: dict[str, Any]) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from tvai_mca.hf.families import TEXT_ONLY, family_of
-from tvai_mca.hf.reader import Source, instruction_start, read_tokens, with_image_mask
+from tvai_mca.hf.reader import Source, instruction_start, read_tokens, with_ids
 from tvai_mca.hf.rows import Rows
 from tvai_mca.hf.settings import Settings
 from tvai_mca.hf.tokens import Tokens
@@ -64,7 +64,7 @@ def continue_history(
     scheme = settings.positions if active else "raster"
     labelled = labelled and active
     if (labelled or scheme != "raster") and not generated:
-        source = with_image_mask(source, config)
+        source = with_ids(source, config, settings)
 
     def read(start: int) -> Tokens:
         return read_tokens(source, config, scheme, start, new.stop, batch)

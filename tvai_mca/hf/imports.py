@@ -1,7 +1,9 @@
 """Running our code when another package is imported, whichever of the two comes first."""
 
+import copy
 import importlib
 import importlib.abc
+import importlib.util
 import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -17,25 +19,30 @@ def when_imported(name: str, installer: str) -> None:
 
 
 class _Watcher(importlib.abc.MetaPathFinder):
+    """Gives the spec that the other finders give, with a loader of the same type."""
+
     def __init__(self, name: str, installer: str) -> None:
-        self.name, self.installer = name, installer
+        self.name, self.installer, self.searching = name, installer, False
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        if name != self.name:
+        if name != self.name or self.searching or name in sys.modules:
             return None
-        others = (finder for finder in sys.meta_path if finder is not self)
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
-        if spec is not None and spec.loader is not None:
-            spec.loader = _Loader(spec.loader, self.installer)
+        self.searching = True  # finders run under the import lock
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self.searching = False
+        if spec is not None and hasattr(spec.loader, "exec_module"):
+            spec.loader = self._installing(spec.loader)
         return spec
 
+    def _installing(self, stock: Any) -> Any:
+        def exec_module(module: ModuleType) -> None:
+            assert module.__spec__ is not None
+            module.__loader__ = module.__spec__.loader = stock
+            run(module)
+            importlib.import_module(self.installer).install(module)
 
-class _Loader(importlib.abc.Loader):
-    def __init__(self, stock: importlib.abc.Loader, installer: str) -> None:
-        self.stock, self.installer = stock, installer
-
-    def exec_module(self, module: ModuleType) -> None:
-        assert module.__spec__ is not None
-        module.__loader__ = module.__spec__.loader = self.stock
-        self.stock.exec_module(module)
-        importlib.import_module(self.installer).install(module)
+        loader, run = copy.copy(stock), stock.exec_module  # an archive's modules share one loader
+        loader.exec_module = exec_module
+        return loader

@@ -21,6 +21,9 @@ class Observer(Protocol):
     def decode(self, call: Call, backend: str) -> Tensor:
         """Run one layer's decode step, in place of `ops.attend`."""
 
+    def end(self, new_tokens: int) -> None:
+        """Learn how many of the steps seen gave a token that `generate` returns."""
+
 
 _watching: ContextVar[tuple[Any, Observer] | None] = ContextVar("observer", default=None)
 

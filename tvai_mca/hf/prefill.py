@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tvai_mca.hf.adapters import refuse_activated_lora
 from tvai_mca.hf.cache import adopt, make_room
 from tvai_mca.hf.contrast import Contrast
+from tvai_mca.hf.decoders import sliding_layers
 from tvai_mca.hf.families import Family, family_of
 from tvai_mca.hf.history import History, continue_history
 from tvai_mca.hf.observer import observer_of
@@ -69,6 +71,7 @@ def plan_prefill(
         # Running an image token again would need the features that the decoder added to it.
         raise ValueError("this model needs a cached prefix that ends with text")
 
+    sliding = sliding_layers(decoder)
     window = getattr(decoder.config, "sliding_window", None) or None
 
     def plans(queries: Tensor, boost: bool) -> Plans:
@@ -78,7 +81,7 @@ def plan_prefill(
     queries = torch.arange(first, new.stop, device="cpu").expand(batch, -1)
     gains = layer_gains(settings, depth, device) if boosts else (None,) * depth
     step = Step(plans(queries, boost_in_place), gains, window, settings.backend)
-    step.length, step.redone = new.stop, past - first
+    step.length, step.redone, step.sliding = new.stop, past - first, sliding
     if observer is not None and observer.begin(step, history, plans, generation is not None):
         step.observer = observer
     if layers is None:
@@ -87,6 +90,7 @@ def plan_prefill(
     step.cache, step.layers = cache, layers
     twins = queries[:, :0]
     if contrast:
+        refuse_activated_lora(decoder)
         twins = tokens.touched_by_boost()
         rows = rows.join(rows.take((twins - first).clamp(min=0)))
         step.contrast, step.twins = Contrast(settings.gamma, settings.cutoff), twins.to(device)

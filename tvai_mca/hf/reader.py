@@ -11,7 +11,7 @@ from torch import Tensor
 from tvai_mca.hf.families import TEXT_ONLY, Family, family_of
 from tvai_mca.hf.grids import Grid, Run
 from tvai_mca.hf.settings import Settings
-from tvai_mca.hf.template import find_marker, user_markers
+from tvai_mca.hf.template import find_marker, template_of
 from tvai_mca.hf.tokens import UNKNOWN_ID, Tokens
 
 _CHUNKS = "Pass whole images, and give prefill_chunk_size a value that does not split one."
@@ -75,31 +75,43 @@ def read_tokens(
     return tokens
 
 
-def with_image_mask(source: Source, config: Any) -> Source:
-    """Where there are no ids, find the image tokens by their embedding, as the model does."""
+def with_ids(source: Source, config: Any, settings: Settings) -> Source:
+    """Where there are no ids, know the tokens that matter by their embedding, as the model does."""
     inputs = source.inputs
-    named = any(inputs.get(name) is not None for name in ("input_ids", "image_mask"))
-    if named or family_of(config) is TEXT_ONLY:
+    if inputs.get("input_ids") is not None or inputs.get("inputs_embeds") is None:
         return source
+    find_images = inputs.get("image_mask") is None and family_of(config) is not TEXT_ONLY
+    names = ("image_token_id", "video_token_id") if find_images else ()
+    images = {getattr(config, name, None) for name in names} - {None}
+    template = template_of(config) if settings.instruction_start is None else ()
+    marks = {token for markers in template for marker in markers for token in marker}
+
     embeds, table = inputs["inputs_embeds"], source.model.get_input_embeddings()
-    found = embeds.new_zeros(embeds.shape[:2], dtype=torch.bool)
-    for name in ("image_token_id", "video_token_id"):
-        token = getattr(config, name, None)
-        if token is not None and token < table.num_embeddings:
-            found |= (embeds == table(torch.tensor(token, device=embeds.device))).all(dim=2)
-    if not found.any():
-        raise ValueError(
-            "tvai_triton cannot tell which of inputs_embeds are image tokens. "
-            "Pass image_mask, a (batch, length) tensor that is True on them."
-        )
-    return Source(source.model, {**inputs, "image_mask": found}, source.copies, source.chunked)
+    ids = torch.full(embeds.shape[:2], UNKNOWN_ID, device=embeds.device)
+    for token in images | marks:
+        if token < table.num_embeddings:
+            row = table(torch.tensor(token, device=embeds.device)).to(embeds)
+            ids.masked_fill_((embeds == row).all(dim=2), token)
+    found = {"input_ids": ids}
+    if find_images:
+        found["image_mask"] = torch.isin(ids, ids.new_tensor(list(images)))
+        if not found["image_mask"].any():
+            raise ValueError(
+                "tvai_triton cannot tell which of inputs_embeds are image tokens. "
+                "Pass image_mask, a (batch, length) tensor that is True on them."
+            )
+    return Source(source.model, {**inputs, **found}, source.copies, source.chunked)
 
 
 def instruction_start(tokens: Tokens, config: Any, settings: Settings) -> Tensor:
     """(B, 1): where each row's instruction starts, counted in real tokens."""
     if settings.instruction_start is not None:
         return torch.full((len(tokens.ids), 1), settings.instruction_start, device="cpu")
-    index = find_marker(tokens.ids.where(tokens.real, UNKNOWN_ID), user_markers(config))
+    ids, template = tokens.ids.where(tokens.real, UNKNOWN_ID), template_of(config)
+    index = find_marker(ids, template.user_turn)
+    if template.system_end:
+        before_images = ids.where(tokens.image.cumsum(dim=1) == 0, UNKNOWN_ID)
+        index = index.maximum(find_marker(before_images, template.system_end))
     return (tokens.real.cumsum(dim=1) - 1).gather(1, index.clamp(min=0)).where(index >= 0, 1)
 
 

@@ -12,7 +12,7 @@ from tvai_mca.hf.contrast import Contrast
 from tvai_mca.hf.history import History
 from tvai_mca.hf.reader import Source
 from tvai_mca.hf.rows import Rows
-from tvai_mca.hf.settings import Settings
+from tvai_mca.hf.settings import NAME, Settings
 from tvai_mca.hf.step import Step
 from tvai_mca.plan import Plan, make_rows
 
@@ -32,6 +32,7 @@ class Generation:
         self.prompt_length, self.budget = prompt_length, budget
         self.contrast: Contrast | None = None
         self.started = False
+        self.restart_length: int | None = None
         self._input_ids: Tensor | None = None
 
     def start(self, prefill: Step, history: History, last_position: Tensor) -> None:
@@ -53,17 +54,28 @@ class Generation:
 
     def next_step(self, input_ids: Tensor) -> tuple[Step, Tensor]:
         """The step for the last of `input_ids`, and its position ids."""
+        if input_ids.shape[1] == self.restart_length:
+            raise ValueError(
+                f"this model changes its RoPE at {self.restart_length} tokens and reads everything "
+                f"again, which {NAME} cannot do within one call of generate; lower max_new_tokens"
+            )
         step, position_ids = next(self._steps)
+        if not self._taken:
+            self._given = input_ids.shape[1] - 1  # none, for a prompt of embeddings
         self._input_ids, self._taken = input_ids, self._taken + 1
         commit(self._layers, self._prompt + self._taken)
         return step, position_ids
 
-    def finish(self, embed: Any, completed: bool) -> None:
-        """Leave the cache ready for another turn. An interrupted step may not have been stored."""
+    def finish(self, embed: Any, output: Any) -> None:
+        """Leave the cache ready for another turn. Without an `output` the call was interrupted."""
         if not self.started:
             return
-        if self._taken and not completed:
+        if self._taken and output is None:  # the last step may not have been stored
             commit(self._layers, self._prompt + self._taken - 1)
+        elif self._taken and self._prefill.observer is not None:
+            # Where `generate` checks late whether to stop, it takes a step too many and drops it.
+            sequences = getattr(output, "sequences", output)
+            self._prefill.observer.end(new_tokens=sequences.shape[1] - self._given)
         for layer in self._layers:
             layer.generated_from = ()
         self._steps = iter(())  # the generator refers to us, which would delay freeing the cache
@@ -100,7 +112,7 @@ class Generation:
             for i in range(stop - start):
                 plans = _at(full, i), windowed and _at(windowed, i)
                 step = Step(plans, prefill.gains, prefill.window, prefill.backend)
-                step.cache, step.layers = prefill.cache, self._layers
+                step.cache, step.layers, step.sliding = prefill.cache, self._layers, prefill.sliding
                 step.slots, step.contrast, step.observer = slots[i], self.contrast, prefill.observer
                 yield step, positions[i]
             start = stop

@@ -19,10 +19,6 @@ from tvai_mca.ops import BACKENDS
 from tvai_mca.positions import SCHEMES
 
 NAME = "tvai_triton"
-# An MCA checkpoint asks for SAVED_NAME. Without this package, transformers refuses that in an error
-# that quotes it, which is our one way to tell the user what to do.
-MCA_NOTICE = " (trained with MCA: import tvai_mca before loading)"
-SAVED_NAME = NAME + MCA_NOTICE
 FORMAT = 1
 
 _KEEP: Any = object()
@@ -128,10 +124,6 @@ def store_settings(config: Any, settings: Settings) -> None:
     if settings.mca and isinstance(reason, str):
         raise ValueError(f'{config.model_type} takes only positions="raster": {reason}')
     config.tvai_mca = settings.to_json()
-    if settings.mca:
-        config.attn_implementation = SAVED_NAME
-    else:
-        vars(config).pop("attn_implementation", None)
 
 
 def from_json(stored: Any, origin: str) -> dict[str, Any]:

@@ -41,6 +41,7 @@ class Step:
     last_rows: Tensor | None = None  # (B, 1 or 2): the rows whose logits `generate` wants
     history: History | None = None  # the cache's, once the pass is through
     return_dict = True
+    sliding: tuple[bool, ...] | None = None  # whether each layer has the window; None: ask it
     observer: Observer | None = None
 
     def __init__(
@@ -99,14 +100,17 @@ def attention(
     """The function that transformers knows as "tvai_triton". It gets new tokens only."""
     if not isinstance(tvai, Step):
         raise RuntimeError(
-            f"{type(module).__name__} runs {NAME} outside a model that is set up for it. Load with "
-            f'attn_implementation="{NAME}" or call set_attn_implementation, and call the model.'
+            f"{type(module).__name__} runs {NAME}, but its model is not set up for that or does "
+            "not pass keywords on to it. Change the attention by set_attn_implementation, not in "
+            "the config, and call the whole model."
         )
     if dropout:
         raise ValueError(f"{NAME} has no attention dropout; set config.attention_dropout to 0")
     if s_aux is not None or attention_mask is not None or key.shape != value.shape:
         raise ValueError(f"{NAME} cannot compute the attention of {type(module).__name__}")
-    if sliding_window is not None and sliding_window != tvai.window:
+    if tvai.sliding is not None:
+        sliding_window = tvai.window if tvai.sliding[module.layer_idx] else None
+    elif sliding_window is not None and sliding_window != tvai.window:
         raise ValueError(f"{NAME} takes the sliding window from the config, not {sliding_window}")
 
     q, k, v = ops.autocast(query, key, value)

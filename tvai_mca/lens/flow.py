@@ -53,3 +53,6 @@ class _Meter:
 
     def decode(self, call: Call, backend: str) -> Tensor:
         return ops.attend(call, backend)
+
+    def end(self, new_tokens: int) -> None:
+        pass

@@ -91,3 +91,6 @@ class _Recorder:
         out, sums = ops.attend_with_sums(call, backend)
         self.ratios._sums.append(sums)
         return out
+
+    def end(self, new_tokens: int) -> None:
+        del self.ratios._sums[new_tokens * self.ratios._depth :]
