@@ -18,18 +18,22 @@ from tvai_mca.hf.settings import Settings, configure
 
 def load(options: Namespace, device: torch.device) -> tuple[Assistant, Settings]:
     changes = _given_settings(options)
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    try:
-        assistant = Assistant(options.model, options.dtype, device, options.tiles)
-    except Exception as error:  # a damaged checkpoint raises many kinds, SafetensorError among them
-        raise OSError(f"cannot load the model {options.model}: {error}") from None
+    assistant = open_model(options.model, options.dtype, device, options.tiles)
     try:
         return assistant, configure(assistant.model, preset=options.preset, **changes)
     except (ValueError, RecursionError) as error:
         if options.preset is None:
             raise
         raise ValueError(f"with --preset {options.preset}: {error}") from None
+
+
+def open_model(name: str, dtype: str, device: torch.device, tiles: bool) -> Assistant:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        return Assistant(name, dtype, device, tiles)
+    except Exception as error:  # a damaged checkpoint raises many kinds, SafetensorError among them
+        raise OSError(f"cannot load the model {name}: {error}") from None
 
 
 def _given_settings(options: Namespace) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from tvai_mca import __version__
+from tvai_mca.cli.shapes import bench_options, check_options, positive
 from tvai_mca.eval.captions import PROMPT
 from tvai_mca.eval.question_files import NEGATIVES
 from tvai_mca.eval.questions import RULES
@@ -29,6 +30,9 @@ def make_parser() -> Parser:
         command = group.add_parser(name, help=about, description=about)
         command.set_defaults(module=module, task=name)
         return command
+
+    check_options(add(commands, "check", "check", "compare with the eager reference on this device"))
+    bench_options(add(commands, "bench", "bench", "time the kernels beside their peers"))
 
     describe = add(commands, "describe", "describe", "caption a picture with and without TVAI")
     _one_picture(describe)
@@ -62,7 +66,7 @@ def make_parser() -> Parser:
     tune = add(commands, "tune", "tune", "search for the settings that hallucinate least")
     _many_pictures(tune, images=200, new_tokens=256)
     _chair(tune, prompt=True)
-    tune.add_argument("--candidates", type=_positive, default=24, help="default: %(default)s")
+    tune.add_argument("--candidates", type=positive, default=24, help="default: %(default)s")
     return parser
 
 
@@ -75,9 +79,9 @@ def _one_picture(parser: Parser) -> None:
 def _many_pictures(parser: Parser, images: int, new_tokens: int) -> None:
     _coco(parser, required=True)
     parser.add_argument("--output", type=Path, required=True, help="a folder; run again to resume")
-    parser.add_argument("--images", type=_positive, default=images, help="default: %(default)s")
+    parser.add_argument("--images", type=positive, default=images, help="default: %(default)s")
     parser.add_argument("--seed", type=int, default=0, help="picks the images")
-    parser.add_argument("--batch-size", type=_positive, default=8, help="default: %(default)s")
+    parser.add_argument("--batch-size", type=positive, default=8, help="default: %(default)s")
     _model(parser, new_tokens)
 
 
@@ -113,7 +117,7 @@ def _model(parser: Parser, new_tokens: int) -> None:
         "--tiles", action="store_true", help="let Idefics3 and SmolVLM tile pictures"
     )
     group.add_argument(
-        "--max-new-tokens", type=_positive, default=new_tokens, help="default: %(default)s"
+        "--max-new-tokens", type=positive, default=new_tokens, help="default: %(default)s"
     )
     group = parser.add_argument_group("settings (default: the model's own)")
     group.add_argument("--preset", help=f"a settings file, or one of {', '.join(PRESETS)}")
@@ -137,9 +141,3 @@ def _layers(text: str) -> tuple[int, ...]:
         return tuple(parse_layers(text))
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be a positive integer, not {text!r}")
-    return int(text)

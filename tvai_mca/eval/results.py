@@ -1,6 +1,5 @@
 """A run's folder: `run.json`, which says what was run, and JSON Lines written as they come."""
 
-import importlib.metadata
 import itertools
 import json
 import re
@@ -10,9 +9,9 @@ from typing import Any
 
 from tvai_mca.eval.records import Id, Record, as_record, as_records, read_object, read_values
 from tvai_mca.eval.resuming import arms_of, continued
+from tvai_mca.files import versions, write_json
 
 FORMAT = 1
-_PACKAGES = ("tvai-mca", "torch", "triton", "transformers")
 _ROWS = re.compile(r".+\.([0-9]{1,3})\.jsonl")
 
 
@@ -110,16 +109,3 @@ def _drop_torn_row(path: Path) -> None:
     if last:
         with path.open("r+b") as file:
             file.truncate(len(head + newline))
-
-
-def write_json(path: Path, value: Any) -> None:
-    """Replace the file whole, or not at all."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(path.name + ".partial")
-    partial.write_text(json.dumps(value, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
-    partial.replace(path)
-
-
-def versions() -> dict[str, str]:
-    found = (importlib.metadata.distributions(name=name) for name in _PACKAGES)
-    return {package.name: package.version for packages in found for package in packages}
