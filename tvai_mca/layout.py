@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tvai_mca.checks import Mode, check_device, check_tensor, check_values, execution_mode
-from tvai_mca.plan import MAX_SEGMENTS, Plan, is_sorted, make_plan
+from tvai_mca.plan import MAX_SEGMENTS, Keys, Plan
 
 _FIELDS = {
     "segments": ("integer", ("B", "S", "2")),
@@ -54,7 +54,7 @@ class Layout:
         self._sort = per_key is not None
         if per_key is not None and self._mode == "eager":
             batch, n_keys = per_key.shape
-            self._sort = not is_sorted(*self._keys(batch, n_keys, per_key.device))
+            self._sort = not self._keys(batch, n_keys, per_key.device).is_sorted()
         # Known on the host where it can be, so that a growing cache costs no synchronisation.
         self._extent: int | None = None
         if segments is not None and self._mode == "eager":
@@ -84,21 +84,20 @@ class Layout:
         first = n_keys - 1 if boost_from is None else boost_from[:, None]
         boosted = torch.arange(n_keys - n_queries, n_keys, device=device) >= first
         labels = None if segments is None else _labels(segments, n_keys)
-        plan = make_plan(
-            *self._keys(batch, n_keys, device), labels, boosted.expand(batch, -1), sort=self._sort
-        )
+        keys = self._keys(batch, n_keys, device)._replace(labels=labels)
+        plan = keys.plan(boosted.expand(batch, -1), sort=self._sort)
         if mode == self._mode:
             self._plan = sizes, plan
         return plan
 
-    def _keys(self, batch: int, n_keys: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    def _keys(self, batch: int, n_keys: int, device: torch.device) -> Keys:
         """Positions and key mask, with their defaults filled in."""
         positions, key_mask = self._fields.get("positions"), self._fields.get("key_mask")
         if positions is None:
             positions = torch.arange(n_keys, device=device).expand(batch, -1)
         if key_mask is None:
             key_mask = torch.ones(batch, n_keys, dtype=torch.bool, device=device)
-        return positions, key_mask
+        return Keys(positions, key_mask)
 
     def _check_sizes(self, batch: int, n_keys: int, device: torch.device) -> None:
         for name, field in self._fields.items():

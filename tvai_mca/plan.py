@@ -72,72 +72,98 @@ class Call(NamedTuple):
 
 
 class Window(NamedTuple):
-    """A lower bound on what rows see: keys whose place, (B, Lk), is `earliest`, (B, Lq), or later.
+    """A token sees the last `size` places, or if `chunked` its own chunk of that many."""
 
-    Places must not fall in slot order.
+    size: int
+    chunked: bool = False
+
+
+class Keys(NamedTuple):
+    """What decides which token sees which. Every `Plan` is built from one. Each field is (B, Lk).
+
+    levels: int64. Token i sees token j iff levels[j] <= levels[i] and j is real.
+    real: False for padding.
+    labels: each token's segment, counted from 1; 0 if it has none.
+    places: what a window counts; by default the levels. They must not fall as levels rise.
+    origins: the place at which each token's sample begins, where a row holds several samples.
+    unbounded: True for tokens to which no window applies.
     """
 
-    places: Tensor
-    earliest: Tensor
+    levels: Tensor
+    real: Tensor
+    labels: Tensor | None = None
+    places: Tensor | None = None
+    origins: Tensor | None = None
+    unbounded: Tensor | None = None
+
+    def is_sorted(self) -> Tensor:
+        """Whether the keys are already in slot order, as a boolean scalar."""
+        rank = self._rank(self.levels, keep_trailing=True)
+        return (rank[:, 1:] >= rank[:, :-1]).all()
+
+    def slot_order(self) -> Tensor:
+        """(B, Lk): the key in each slot, as `plan` sorts them."""
+        return self._rank(self.levels, keep_trailing=False).argsort(stable=True)
+
+    def plan(
+        self,
+        boosted: Tensor,
+        *,
+        sort: bool,
+        queries: Tensor | None = None,
+        window: Window | None = None,
+    ) -> Plan:
+        """Plan the attention of Lq tokens, without reading any value on the host.
+
+        `boosted` is (B, Lq). `sort` may be False where `is_sorted` holds, which spares the backends
+        a gather. `queries` holds each query's token, (B, Lq); by default they are the last Lq.
+        """
+        n_keys, n_queries = self.levels.shape[1], boosted.shape[1]
+        rank, labels = self._rank(self.levels, keep_trailing=not sort), self.labels
+        key_order = query_order = None
+        if sort:
+            rank, key_order = rank.sort(stable=True)
+            labels = None if labels is None else labels.gather(1, key_order)
+
+        def of_queries(x: Tensor) -> Tensor:
+            own = x[:, n_keys - n_queries :] if queries is None else x.gather(1, queries)
+            return own.contiguous()
+
+        start = (rank == _FIRST).sum(dim=1, keepdim=True)
+        stop = torch.searchsorted(rank, of_queries(self.levels), right=True)
+        places = self.levels if self.places is None else self.places
+        if (earliest := self._earliest(places, window)) is not None:
+            places = self._rank(places, keep_trailing=not sort)
+            places = places if key_order is None else places.gather(1, key_order)
+            start = torch.searchsorted(places, of_queries(earliest)).minimum(stop)
+        if sort and n_queries > DECODE_QUERIES:
+            # Rows with like ranges share a tile, and the boosted ones share the last tiles.
+            query_order = (stop + boosted * (n_keys + 1)).argsort(stable=True)
+            planes = (x.expand_as(query_order) for x in (start, stop, boosted))
+            start, stop, boosted = (x.gather(1, query_order) for x in planes)
+        tables = (query_order, key_order, labels)
+        packed = (None if t is None else t.int().contiguous() for t in tables)
+        return Plan(make_rows(start, stop, boosted), *packed)
+
+    def _earliest(self, places: Tensor, window: Window | None) -> Tensor | None:
+        """The first place that each token sees, if anything but padding bounds it."""
+        if window is None:
+            return self.origins
+        own = places if self.origins is None else places - self.origins
+        earliest = places - (own % window.size if window.chunked else window.size - 1)
+        if self.unbounded is not None:
+            earliest = earliest.masked_fill(self.unbounded, _FIRST + 1)
+        return earliest if self.origins is None else earliest.maximum(self.origins)
+
+    def _rank(self, order: Tensor, keep_trailing: bool) -> Tensor:
+        """The sort key: padding goes first, or last if it trails and may stay where it is."""
+        trails = (
+            torch.where(self.real.cumsum(dim=1) > 0, _LAST, _FIRST) if keep_trailing else _FIRST
+        )
+        return torch.where(self.real, order, trails).contiguous()
 
 
 def make_rows(start: Tensor, stop: Tensor, boosted: Tensor, fork: Tensor | None = None) -> Tensor:
     """Stack planes that broadcast to (B, Lq) into `Plan.rows`."""
     planes = torch.broadcast_tensors(start, stop, boosted, stop if fork is None else fork)
     return torch.stack([plane.int() for plane in planes], dim=1)
-
-
-def is_sorted(positions: Tensor, key_mask: Tensor) -> Tensor:
-    """Return whether the keys are already in slot order, as a boolean scalar."""
-    rank = _rank(positions, key_mask, keep_trailing=True)
-    return (rank[:, 1:] >= rank[:, :-1]).all()
-
-
-def slot_order(positions: Tensor, key_mask: Tensor) -> Tensor:
-    """Return the key in each slot, as `make_plan` sorts them."""
-    return _rank(positions, key_mask, keep_trailing=False).argsort(stable=True)
-
-
-def make_plan(
-    positions: Tensor,
-    key_mask: Tensor,
-    labels: Tensor | None,
-    boosted: Tensor,
-    *,
-    sort: bool,
-    queries: Tensor | None = None,
-    window: Window | None = None,
-) -> Plan:
-    """Plan the attention of Lq tokens, without reading any value on the host.
-
-    `positions` (int64), `key_mask` and `labels` are (B, Lk); `boosted` is (B, Lq). `sort` may be
-    False where `is_sorted` holds, which spares the backends a gather. `queries` holds each query's
-    token, (B, Lq); by default they are the last Lq.
-    """
-    n_keys, n_queries = positions.shape[1], boosted.shape[1]
-    rank = _rank(positions, key_mask, keep_trailing=not sort)
-    key_order = query_order = None
-    if sort:
-        rank, key_order = rank.sort(stable=True)
-        labels = None if labels is None else labels.gather(1, key_order)
-    start = (rank == _FIRST).sum(dim=1, keepdim=True)
-    own = positions[:, n_keys - n_queries :] if queries is None else positions.gather(1, queries)
-    stop = torch.searchsorted(rank, own.contiguous(), right=True)
-    if window is not None:
-        places = _rank(window.places, key_mask, keep_trailing=not sort)
-        places = places if key_order is None else places.gather(1, key_order)
-        start = torch.searchsorted(places, window.earliest.contiguous()).minimum(stop)
-    if sort and n_queries > DECODE_QUERIES:
-        # Rows with like ranges share a tile, and the boosted ones share the last tiles.
-        query_order = (stop + boosted * (n_keys + 1)).argsort(stable=True)
-        start, stop, boosted = (
-            plane.expand_as(query_order).gather(1, query_order) for plane in (start, stop, boosted)
-        )
-    tables = (None if t is None else t.int().contiguous() for t in (query_order, key_order, labels))
-    return Plan(make_rows(start, stop, boosted), *tables)
-
-
-def _rank(positions: Tensor, key_mask: Tensor, keep_trailing: bool) -> Tensor:
-    """The sort key: padding goes first, or last if it trails and may stay where it is."""
-    padding = torch.where(key_mask.cumsum(dim=1) > 0, _LAST, _FIRST) if keep_trailing else _FIRST
-    return torch.where(key_mask, positions, padding).contiguous()

@@ -6,7 +6,7 @@ import torch
 from tests.support.devices import DEVICE, each_backend, each_dtype
 from tests.support.parity import assert_agree, image_positions, make_qkv, tensor
 from tvai_mca import ops
-from tvai_mca.plan import Call, Plan, Window, make_plan, make_rows
+from tvai_mca.plan import Call, Keys, Plan, Window, make_rows
 from tvai_mca.reference import dense_attention
 
 pytestmark = [each_backend, each_dtype]
@@ -21,8 +21,7 @@ def test_window_and_soft_cap(backend, dtype, n_queries, grad, window, softcap):
     n_queries, index = n_queries or n_keys, torch.arange(n_keys, device=DEVICE)[None]
     real, labels, own = index >= 3, index % 3, positions[:, -n_queries:]
     boosted = index[:, -n_queries:] >= n_keys - 2
-    bound = Window(positions, own - window + 1)
-    plan = make_plan(positions, real, labels, boosted, sort=True, window=bound)
+    plan = Keys(positions, real, labels).plan(boosted, sort=True, window=Window(window))
     distance = own[..., None] - positions
     visible, g = real & (distance >= 0) & (distance < window), tensor([0, *GAINS])[labels]
     assert_agree(

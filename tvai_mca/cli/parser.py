@@ -31,7 +31,9 @@ def make_parser() -> Parser:
         command.set_defaults(module=module, task=name)
         return command
 
-    check_options(add(commands, "check", "check", "compare with the eager reference on this device"))
+    check_options(
+        add(commands, "check", "check", "compare with the eager reference on this device")
+    )
     bench_options(add(commands, "bench", "bench", "time the kernels beside their peers"))
 
     describe = add(commands, "describe", "describe", "caption a picture with and without TVAI")

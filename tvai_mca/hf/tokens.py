@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tvai_mca.plan import Plan, Window, is_sorted, make_plan, slot_order
+from tvai_mca.plan import Keys, Plan, Window
 
 # Segment labels. The first token has no gain; it has a label so that its weight can be measured.
 TEXT, IMAGE, SINK = 1, 2, 3
@@ -79,7 +79,7 @@ class Tokens(NamedTuple):
         """
         levels = self.levels()
         sees_last = self.real & (levels >= levels.gather(1, self.last_real()))
-        return slot_order(levels, self.real)[:, -max(1, int(sees_last.sum(dim=1).max())) :]
+        return Keys(levels, self.real).slot_order()[:, -max(1, int(sees_last.sum(dim=1).max())) :]
 
     def labels(self, instruction_start: Tensor) -> Tensor:
         """Each prompt token's segment. `instruction_start` is (B, 1), and counts real tokens."""
@@ -99,14 +99,10 @@ class Tokens(NamedTuple):
         levels = self.levels()
         if labels is not None:  # generated tokens have none
             labels = torch.nn.functional.pad(labels, (0, self.length - labels.shape[1]))
-        sort = not is_sorted(levels, self.real)
-        arguments = levels, self.real, labels, boosted
-        full = make_plan(*arguments, sort=sort, queries=queries)
+        unbounded = self.block if blocks_ignore_window else None
+        keys = Keys(levels, self.real, labels, self.positions(), unbounded=unbounded)
+        options = {"sort": not keys.is_sorted(), "queries": queries}
+        full = keys.plan(boosted, **options)
         if window is None or window >= self.length:
             return full, None
-        positions = self.positions()
-        earliest = positions - window + 1
-        if blocks_ignore_window:
-            earliest = earliest.masked_fill(self.block, 0)
-        bound = Window(positions, earliest.gather(1, queries))
-        return full, make_plan(*arguments, sort=sort, queries=queries, window=bound)
+        return full, keys.plan(boosted, **options, window=Window(window))
