@@ -10,7 +10,7 @@ from tvai_mca.kernels import backward as gradients
 from tvai_mca.kernels import rope
 from tvai_mca.kernels.decode import decode
 from tvai_mca.kernels.forward import prefill
-from tvai_mca.plan import DECODE_QUERIES, Call
+from tvai_mca.plan import DECODE_QUERIES, Backward, Call
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 if INTERPRETED:
@@ -21,16 +21,20 @@ if INTERPRETED:
 _STAY = contextlib.nullcontext()
 
 
-def forward(call: Call, lse: Tensor | None, sums: Tensor | None = None) -> Tensor:
+def forward(call: Call, saved: Tensor | None, sums: Tensor | None = None) -> Tensor:
     with _on_device_of(call.q):
-        if lse is None and call.q.shape[2] <= DECODE_QUERIES:
-            return decode(call, sums)
-        return prefill(call, lse)
+        if call.q.shape[2] <= DECODE_QUERIES:
+            return decode(call, saved, sums)
+        return prefill(call, saved)
 
 
-def backward(call: Call, out: Tensor, lse: Tensor, d_out: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def log_sum_exp(call: Call, saved: Tensor) -> Tensor:
+    return saved * call.scale  # the kernels keep scores unscaled
+
+
+def backward(call: Call, given: Backward) -> list[Tensor]:
     with _on_device_of(call.q):
-        return gradients.backward(call, out, lse, d_out)
+        return gradients.backward(call, given)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

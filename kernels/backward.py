@@ -1,7 +1,8 @@
-"""The backward kernels: one for dq, then one for dk and dv.
+"""The backward kernels: one for dq, one for dk and dv, and one for the gains and biases.
 
 Each gradient is summed by one program, in a fixed order and without atomics, so the result is
-deterministic. Both recompute the weights from the forward pass's log-sum-exp.
+deterministic. The first two recompute the weights from the forward pass's log-sum-exp. The second
+also leaves each key's share of the tables' gradients, which the third sums by segment.
 
 The boost's slope jumps from 1 − g to 1 + g where a score passes zero. Rounding q and k to 16 bits
 after RoPE moves some scores across, so boosted tiles find the side with the `rest` of each: what
@@ -19,7 +20,16 @@ from tvai_mca.kernels.configs import specify
 from tvai_mca.kernels.launch import launch
 from tvai_mca.kernels.memory import load_tile, store_tile, strided
 from tvai_mca.kernels.rope import Rotary, rotate
-from tvai_mca.kernels.schedule import locate, locate_rows, row_span, walk, walk_keys
+from tvai_mca.kernels.schedule import (
+    Span,
+    locate,
+    locate_rows,
+    row_span,
+    stages,
+    uniform,
+    walk,
+    walk_keys,
+)
 from tvai_mca.kernels.score import (
     LOG2_E,
     boost,
@@ -33,19 +43,24 @@ from tvai_mca.kernels.softmax import dot, weigh
 from tvai_mca.kernels.step import Keys, Queries, load_keys, modify
 from tvai_mca.kernels.tables import (
     SIZES,
+    UNALIGNED,
     Tables,
+    key_biases,
     key_gains,
+    key_labels,
     key_tokens,
     load_rows,
     load_vector,
     row_statistic,
     table_arguments,
 )
-from tvai_mca.plan import Call
+from tvai_mca.plan import Backward, Call
+
+_SLOTS_AT_ONCE = tl.constexpr(1024)
 
 
 class Upstream(NamedTuple):
-    """Per row: the output's gradient, the log-sum-exp, and delta = out · d_out."""
+    """Per row: the output's gradient, the log-sum-exp, and delta = out · d_out − d_lse."""
 
     d_out: Any
     lse: Any
@@ -60,12 +75,13 @@ class Rests(NamedTuple):
 
 
 class KeyTile(NamedTuple):
-    """A tile of keys and values, with their slots and gains."""
+    """A tile of keys and values, with their slots, and one head's gains and biases for them."""
 
     k: Any
     v: Any
     slots: Any
     gains: Any
+    biases: Any
 
 
 @triton.jit
@@ -75,33 +91,35 @@ def _unrounded(s, a, a_rest, b, b_rest):
 
 
 @triton.jit
-def _dq_step(dq, context, first, valid, BOOST: tl.constexpr, SPEC: tl.constexpr):
+def _dq_step(state, context, first, valid, BOOST: tl.constexpr, SPEC: tl.constexpr):
+    dq, ds_sum = state
     queries, keys, upstream, rests = context
     slots, k, v = load_keys(keys, first, valid, SPEC)
     side = dot(queries.tile, tl.trans(k))
     raw = soft_cap(side, queries.cap)
-    gains = key_gains(keys.tables, slots, valid) if BOOST else None
-    s = modify(raw, queries.rows, gains, slots, valid)
+    s = modify(raw, queries, keys.tables, slots, valid, BOOST)
     weights = weigh(s, upstream.lse[:, None], queries.scale)
     ds = weights * (dot(upstream.d_out, tl.trans(v)) - upstream.delta[:, None])
-    if gains is not None:
+    if BOOST:
+        ds_sum += tl.sum(ds, axis=1)
         if rests.k is not None:
             tokens = key_tokens(keys.tables, slots, valid)
             rest = load_tile(rests.k, keys.tables.batch, keys.head, tokens, valid, SPEC)
             side = _unrounded(side, queries.tile, rests.q, k, rest)
+        gains = key_gains(keys.tables, queries.head, key_labels(keys.tables, slots, valid))
         ds *= boost_slope(side, queries.rows.boosted[:, None], gains[None, :])
-    return dot(through_cap(ds, raw, queries.cap).to(k.dtype), k, dq)
+    return dot(through_cap(ds, raw, queries.cap).to(k.dtype), k, dq), ds_sum
 
 
-@triton.jit(do_not_specialize=SIZES, do_not_specialize_on_alignment=["gains"])
+@triton.jit(do_not_specialize=SIZES, do_not_specialize_on_alignment=UNALIGNED)
 def dq_kernel(
-    q, k, v, q_rest, k_rest, out, d_out, lse, delta, dq, scale, cap,
-    plan, gains, n_queries, n_slots, gains_stride,
+    q, k, v, q_rest, k_rest, out, d_out, lse, delta, d_lse, dq, d_slots, scale, cap,
+    plan, gains, biases, strides, n_queries, n_slots,
     SPEC: tl.constexpr,
 ):  # fmt: skip
     """Also writes `delta`, for `dkdv_kernel`."""
     batch, head, index = locate_rows(n_queries, SPEC)
-    tables = Tables(batch, plan, gains, n_queries, n_slots, gains_stride)
+    tables = Tables(batch, plan, gains, biases, strides, n_queries, n_slots)
     valid = index < n_queries
     rows = load_rows(tables, index, valid)
     live = rows.start < rows.stop
@@ -109,23 +127,31 @@ def dq_kernel(
     d_out_tile = load_tile(d_out, batch, head, rows.query, live, SPEC)
     out_tile = load_tile(out, batch, head, rows.query, valid, SPEC)
     row_delta = tl.sum(out_tile.to(tl.float32) * d_out_tile.to(tl.float32), axis=1)
-    tl.store(row_statistic(delta, tables, head, index, SPEC), row_delta, valid)
+    shift = 0.0
+    if d_lse is not None:
+        shift = load_vector(row_statistic(d_lse, tables, head, index, SPEC), valid)
+        row_delta -= shift
     row_lse = tl.load(row_statistic(lse, tables, head, index, SPEC), valid, other=float("inf"))
 
     q_tile = load_tile(q, batch, head, rows.query, live, SPEC)
     rest = None if q_rest is None else load_tile(q_rest, batch, head, rows.query, live, SPEC)
-    queries = Queries(q_tile, rows, scale * LOG2_E, cap)
+    queries = Queries(q_tile, head, rows, scale * LOG2_E, cap)
     keys = Keys(k, v, head // SPEC.group, tables, Rotary(None, None, 0), None)
-    total = tl.zeros((SPEC.block_m, SPEC.block_d), tl.float32)
+    state = tl.zeros((SPEC.block_m, SPEC.block_d), tl.float32), tl.zeros(index.shape, tl.float32)
     context = (queries, keys, Upstream(d_out_tile, row_lse, row_delta), Rests(rest, k_rest))
-    total = walk_keys(_dq_step, None, total, context, tables, rows, SPEC)
+    total, ds_sum = walk_keys(_dq_step, None, state, context, tables, rows, SPEC)
     store_tile(dq, batch, head, rows.query, valid, total * scale, SPEC)
+    if d_slots is not None:
+        # A row's ds should sum to d_lse, and misses by what rounding `out` did to delta. A table's
+        # gradient is a sum of ds that mostly cancels, so it needs that error taken out.
+        row_delta += tl.where(rows.boosted, ds_sum - shift, 0.0)
+    tl.store(row_statistic(delta, tables, head, index, SPEC), row_delta, valid)
 
 
 @triton.jit
 def _dkdv_step(state, context, first, valid, BOOST: tl.constexpr, SPEC: tl.constexpr):
     """Tiles here are (keys, rows), so that neither product needs a transpose in registers."""
-    dk, dv = state
+    dk, dv, d_gains, d_biases = state
     keys, q, rests, upstream, tables, head, scale, cap = context
     index = first + tl.arange(0, SPEC.block_m)
     rows = load_rows(tables, index, valid)
@@ -139,83 +165,132 @@ def _dkdv_step(state, context, first, valid, BOOST: tl.constexpr, SPEC: tl.const
     raw = soft_cap(side, cap)
     s = raw
     if BOOST:
-        s = boost(s, rows.boosted[None, :], keys.gains[:, None])
+        s = boost(s, rows.boosted[None, :], keys.gains, keys.biases, scale)
     if valid is not None:
         s = mask(s, keys.slots[:, None], rows.start[None, :], rows.stop[None, :])
     weights = weigh(s, lse[None, :], scale)
     ds = weights * (dot(keys.v, tl.trans(d_out)) - delta[None, :])
     if BOOST:
+        boosted_ds = tl.where(rows.boosted[None, :], ds, 0.0)
+        d_gains += tl.sum(boosted_ds * tl.abs(raw), axis=1)
+        d_biases += tl.sum(boosted_ds, axis=1)
         if rests.q is not None:
             rest = load_tile(rests.q, tables.batch, head, rows.query, live, SPEC)
             side = _unrounded(side, keys.k, rests.k, q_tile, rest)
-        ds *= boost_slope(side, rows.boosted[None, :], keys.gains[:, None])
+        ds *= boost_slope(side, rows.boosted[None, :], keys.gains)
     ds = through_cap(ds, raw, cap)
-    return dot(ds.to(q_tile.dtype), q_tile, dk), dot(weights.to(d_out.dtype), d_out, dv)
+    dk, dv = dot(ds.to(q_tile.dtype), q_tile, dk), dot(weights.to(d_out.dtype), d_out, dv)
+    return dk, dv, d_gains, d_biases
 
 
-@triton.jit(do_not_specialize=[*SIZES, "n_keys"], do_not_specialize_on_alignment=["gains"])
+@triton.jit(do_not_specialize=[*SIZES, "n_keys"], do_not_specialize_on_alignment=UNALIGNED)
 def dkdv_kernel(
-    q, k, v, q_rest, k_rest, d_out, lse, delta, dk, dv, scale, cap, n_keys,
-    plan, gains, n_queries, n_slots, gains_stride,
+    q, k, v, q_rest, k_rest, d_out, lse, delta, dk, dv, d_slots, scale, cap, n_keys,
+    plan, gains, biases, strides, n_queries, n_slots,
     SPEC: tl.constexpr,
 ):  # fmt: skip
+    """Also fills `d_slots`, (B, H, 2, Lk), with the gradient of each slot's gain and bias."""
     batch, kv_head, tile = locate(tl.cdiv(n_keys, SPEC.block_n), SPEC.heads // SPEC.group)
-    tables = Tables(batch, plan, gains, n_queries, n_slots, gains_stride)
+    tables = Tables(batch, plan, gains, biases, strides, n_queries, n_slots)
     first = tile * SPEC.block_n
     slots = first + tl.arange(0, SPEC.block_n)
     valid = slots < n_keys
-    span, seen_start, seen_stop = row_span(tables, first, first + SPEC.block_n)
+    span, first_boosted, seen_start, seen_stop = row_span(tables, first, first + SPEC.block_n)
     seen = (seen_start <= slots) & (slots < seen_stop)  # the others may hold anything
+    # The tiles before the one with the first boosted row are plain.
+    turn = tl.minimum(first_boosted - (first_boosted - span.start) % SPEC.block_m, span.stop)
+    plain = Span(span.start, turn, span.full_start, tl.minimum(span.full_stop, turn))
 
     tokens = key_tokens(tables, slots, valid)
-    keys = KeyTile(
-        load_tile(k, batch, kv_head, tokens, seen, SPEC),
-        load_tile(v, batch, kv_head, tokens, seen, SPEC),
-        slots,
-        None if gains is None else key_gains(tables, slots, valid),
-    )
-    zeros = tl.zeros((SPEC.block_n, SPEC.block_d), tl.float32)
-    state = (zeros, zeros)
-    BOOST: tl.constexpr = gains is not None
-    SORTED: tl.constexpr = plan.query_order is not None
+    k_tile = load_tile(k, batch, kv_head, tokens, seen, SPEC)
+    v_tile = load_tile(v, batch, kv_head, tokens, seen, SPEC)
     rest = None if k_rest is None else load_tile(k_rest, batch, kv_head, tokens, seen, SPEC)
     rests, upstream = Rests(q_rest, rest), Upstream(d_out, lse, delta)
+    dk_tile = tl.zeros((SPEC.block_n, SPEC.block_d), tl.float32)
+    dv_tile, zeros = dk_tile, tl.zeros((SPEC.block_n,), tl.float32)
+    SORTED: tl.constexpr = plan.query_order is not None
     for member in range(SPEC.group):
         head = kv_head * SPEC.group + member
+        keys = KeyTile(k_tile, v_tile, slots, None, None)
         context = (keys, q, rests, upstream, tables, head, scale * LOG2_E, cap)
-        state = walk(
-            _dkdv_step, None, state, context, span, SPEC.block_m, SORTED, False, BOOST, SPEC
-        )
-    store_tile(dk, batch, kv_head, tokens, valid, state[0] * scale, SPEC)
-    store_tile(dv, batch, kv_head, tokens, valid, state[1], SPEC)
+        state = dk_tile, dv_tile, zeros, zeros
+        state = walk(_dkdv_step, None, state, context, plain, SPEC.block_m, SORTED, False, SPEC)
+        if gains is not None:
+            state = _walk_boosted(state, context, turn, span.stop, valid, SORTED, SPEC)
+        dk_tile, dv_tile, d_gains, d_biases = state
+        if d_slots is not None:
+            address = d_slots + (batch.to(tl.int64) * SPEC.heads + head) * 2 * n_keys + slots
+            tl.store(address, d_gains * scale, valid)
+            tl.store(address + n_keys, d_biases, valid)
+    store_tile(dk, batch, kv_head, tokens, valid, dk_tile * scale, SPEC)
+    store_tile(dv, batch, kv_head, tokens, valid, dv_tile, SPEC)
 
 
-def backward(call: Call, out: Tensor, lse: Tensor, d_out: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the gradients of the rotated q, the rotated k, and v."""
+@triton.jit
+def _walk_boosted(state, context, start, stop, valid, SORTED: tl.constexpr, SPEC: tl.constexpr):
+    """Take in rows [start, stop), masked and with this head's boost."""
+    keys, q, rests, upstream, tables, head, scale, cap = context
+    labels = key_labels(tables, keys.slots, valid)
+    gains = key_gains(tables, head, labels)[:, None]
+    biases = None if tables.biases is None else key_biases(tables, head, labels)[:, None]
+    own_keys = KeyTile(keys.k, keys.v, keys.slots, gains, biases)
+    own = (own_keys, q, rests, upstream, tables, head, scale, cap)
+    n_tiles = uniform(tl.cdiv(stop - start, SPEC.block_m), SPEC)
+    for i in tl.range(n_tiles, num_stages=stages(SORTED, SPEC.stages)):
+        first = start + i * SPEC.block_m
+        state = _dkdv_step(state, own, first, first + tl.arange(0, SPEC.block_m) < stop, True, SPEC)
+    return state
+
+
+@triton.jit(do_not_specialize=["n_segments", "n_keys", "n_slots"])
+def segment_kernel(d_tables, d_slots, labels, n_segments, n_keys, n_slots, SPEC: tl.constexpr):
+    """One program for each entry of `d_tables`, (B, H, 2, S)."""
+    program = tl.program_id(0)
+    line, label = (program // n_segments).to(tl.int64), program % n_segments + 1
+    own_labels = labels + line // (2 * SPEC.heads) * n_slots
+    total = tl.zeros((_SLOTS_AT_ONCE,), tl.float32)
+    for first in range(0, n_keys, _SLOTS_AT_ONCE):
+        slots = first + tl.arange(0, _SLOTS_AT_ONCE)
+        inside = load_vector(own_labels + slots, slots < n_keys) == label
+        total += load_vector(d_slots + line * n_keys + slots, inside)
+    tl.store(d_tables + program, tl.sum(total))
+
+
+def backward(call: Call, given: Backward) -> list[Tensor]:
     q, k, v, cos, sin = call.q, call.k, call.v, call.cos, call.sin
+    out, lse, d_out = given.out, given.saved, given.d_out
     batch, heads, n_queries, _ = q.shape
     _, kv_heads, n_keys, _ = k.shape
     q_rest = k_rest = rest_angles = None
     if cos is not None and sin is not None:
-        if call.gains is not None and q.element_size() < 4:
+        if call.n_segments and q.element_size() < 4:
             q_rest, k_rest = torch.empty_like(q), torch.empty_like(k)
             rest_angles = cos
         q, k = rotate(q, cos, sin, q_rest), rotate(k, cos, sin, k_rest)
     dq, dk, dv = torch.empty_like(q), torch.empty_like(k), torch.empty_like(v)
+    d_slots = lse.new_empty(batch, heads, 2, n_keys) if given.to_tables else None
     if d_out.stride(3) != 1:
         d_out = d_out.contiguous()  # out.sum() hands back a broadcast scalar
     inputs = [strided(x) for x in (q, k, v, q_rest, k_rest)]
     upstream = Upstream(strided(d_out), lse, torch.empty_like(lse))
-    score, tables = score_arguments(call), table_arguments(call.plan, call.gains)
+    score, tables = score_arguments(call), table_arguments(call)
 
     spec, tiles = specify("dq", q, k, v, out, d_out, dq, cos=rest_angles)
     launch(
         dq_kernel, (batch * heads * tiles.count_m(n_queries),), spec, tiles,
-        *inputs, strided(out), *upstream, strided(dq), *score, *tables,
+        *inputs, strided(out), *upstream, given.d_lse, strided(dq), d_slots, *score, *tables,
     )  # fmt: skip
     spec, tiles = specify("dkdv", q, k, v, d_out, dk, dv, cos=rest_angles)
     launch(
         dkdv_kernel, (batch * kv_heads * tiles.count_n(n_keys),), spec, tiles,
-        *inputs, *upstream, strided(dk), strided(dv), *score, n_keys, *tables,
+        *inputs, *upstream, strided(dk), strided(dv), d_slots, *score, n_keys, *tables,
     )  # fmt: skip
-    return dq, dk, dv
+    gradients = [dq, dk, dv] if given.to_inputs else []
+    if d_slots is not None and (labels := call.plan.labels) is not None:
+        d_tables = lse.new_empty(batch, heads, 2, call.n_segments)
+        launch(
+            segment_kernel, (d_tables.numel(),), spec, tiles,
+            d_tables, d_slots, labels, call.n_segments, n_keys, labels.shape[1],
+        )  # fmt: skip
+        gradients.append(d_tables)
+    return gradients

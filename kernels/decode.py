@@ -15,9 +15,24 @@ from tvai_mca.kernels.memory import store_tile, strided
 from tvai_mca.kernels.rope import Rotary, load_rotated, table
 from tvai_mca.kernels.schedule import key_span, stages
 from tvai_mca.kernels.score import LOG2_E, score_arguments
-from tvai_mca.kernels.softmax import LOWEST, Softmax, empty_softmax, finish_softmax, weigh
+from tvai_mca.kernels.softmax import (
+    LOWEST,
+    Softmax,
+    empty_softmax,
+    finish_softmax,
+    log_sum_exp,
+    weigh,
+)
 from tvai_mca.kernels.step import LABEL_COLUMNS, Keys, Queries, attend, attend_and_sum
-from tvai_mca.kernels.tables import SIZES, Rows, Tables, load_forks, load_rows, table_arguments
+from tvai_mca.kernels.tables import (
+    SIZES,
+    UNALIGNED,
+    Rows,
+    Tables,
+    load_forks,
+    load_rows,
+    table_arguments,
+)
 from tvai_mca.plan import SUMMED_LABELS, Call
 
 _MAX_SPLITS = tl.constexpr(MAX_SPLITS)
@@ -27,11 +42,11 @@ _PEAK, _TOTAL, _EXTRA = (tl.constexpr(SUMMED_LABELS + n) for n in (0, 1, 4))
 
 
 @triton.jit(
-    do_not_specialize=[*SIZES, "n_keys", "n_splits"], do_not_specialize_on_alignment=["gains"]
+    do_not_specialize=[*SIZES, "n_keys", "n_splits"], do_not_specialize_on_alignment=UNALIGNED
 )
 def decode_kernel(
-    q, k, v, tail_k, tail_v, out, sums, partials, cos, sin, scale, cap, n_keys, n_splits,
-    plan, gains, n_queries, n_slots, gains_stride,
+    q, k, v, tail_k, tail_v, out, lse, sums, partials, cos, sin, scale, cap, n_keys, n_splits,
+    plan, gains, biases, strides, n_queries, n_slots,
     SPEC: tl.constexpr,
 ):  # fmt: skip
     KV_HEADS: tl.constexpr = SPEC.heads // SPEC.group
@@ -40,7 +55,7 @@ def decode_kernel(
     packed = tl.program_id(2) * SPEC.block_m + tl.arange(0, SPEC.block_m)
     index, head = packed // SPEC.group, kv_head * SPEC.group + packed % SPEC.group
     valid = index < n_queries
-    tables = Tables(batch, plan, gains, n_queries, n_slots, gains_stride)
+    tables = Tables(batch, plan, gains, biases, strides, n_queries, n_slots)
     rows = load_rows(tables, index, valid)
     q_tile = load_rotated(q, batch, head, index, valid, Rotary(cos, sin, n_keys - n_queries), SPEC)
 
@@ -52,14 +67,16 @@ def decode_kernel(
     n_tail = 0 if tail_k is None else tl.cdiv(tail.stop - tail.start, SPEC.block_n)
     run = tl.cdiv(n_shared + n_tail, n_splits)
 
-    queries = Queries(q_tile, Rows(index, rows.start, turn, rows.boosted), scale * LOG2_E, cap)
+    heads = kv_head if SPEC.group == 1 else head[:, None]
+    before = Rows(index, rows.start, turn, rows.boosted)
+    queries = Queries(q_tile, heads, before, scale * LOG2_E, cap)
     keys = Keys(k, v, kv_head, tables, Rotary(cos, sin, 0), None)
     SUM: tl.constexpr = sums is not None
     empty = empty_softmax(SPEC.block_d, SPEC)
     states = (empty, empty_softmax(LABEL_COLUMNS, SPEC)) if SUM else empty
     states = _attend_run(states, (queries, keys), shared, split * run, run, SUM, SPEC)
     if tail_k is not None:
-        own = Queries(q_tile, Rows(index, turn, rows.stop, rows.boosted), queries.scale, cap)
+        own = Queries(q_tile, heads, Rows(index, turn, rows.stop, rows.boosted), queries.scale, cap)
         fork = key_span(forks, rows.stop).start
         own_keys = Keys(tail_k, tail_v, kv_head, tables, Rotary(None, None, 0), fork)
         states = _attend_run(states, (own, own_keys), tail, split * run - n_shared, run, SUM, SPEC)
@@ -69,6 +86,8 @@ def decode_kernel(
     if partials is None:
         out_tile = finish_softmax(state, rows.start < rows.stop)
         store_tile(out, batch, head, index, valid, out_tile, SPEC)
+        if lse is not None:
+            tl.store(lse + row, log_sum_exp(state, rows.start < rows.stop, queries.scale), valid)
         if SUM:
             shares = finish_softmax(states[1], rows.start < rows.stop)
             _store_sums(sums + row * _SUMMED, shares, valid)
@@ -105,7 +124,7 @@ def _attend_run(state, context, span, first, count, SUM: tl.constexpr, SPEC: tl.
 
 
 @triton.jit(do_not_specialize=["n_queries", "n_splits"])
-def merge_kernel(out, sums, partials, scale, n_queries, n_splits, SPEC: tl.constexpr):
+def merge_kernel(out, lse, sums, partials, scale, n_queries, n_splits, SPEC: tl.constexpr):
     row = tl.program_id(0)
     splits = tl.arange(0, _MAX_SPLITS)
     valid = splits < n_splits
@@ -121,6 +140,8 @@ def merge_kernel(out, sums, partials, scale, n_queries, n_splits, SPEC: tl.const
     out_tile = finish_softmax(merged, total != 0)
     query, head = row % n_queries + tl.arange(0, 1), row // n_queries
     store_tile(out, head // SPEC.heads, head % SPEC.heads, query, query >= 0, out_tile, SPEC)
+    if lse is not None:
+        tl.store(lse + row + tl.arange(0, 1), log_sum_exp(merged, total != 0, scale * LOG2_E))
     if sums is not None:
         labels = tl.arange(0, _SUMMED)[None, :]
         parts = tl.load(record[:, None] + SPEC.block_d + labels, valid[:, None], other=0.0)
@@ -129,8 +150,8 @@ def merge_kernel(out, sums, partials, scale, n_queries, n_splits, SPEC: tl.const
         tl.store(sums + row.to(tl.int64) * _SUMMED + labels, shares)
 
 
-def decode(call: Call, sums: Tensor | None) -> Tensor:
-    """Return the output of at most `DECODE_QUERIES` queries, and fill `sums` if it is given."""
+def decode(call: Call, lse: Tensor | None, sums: Tensor | None) -> Tensor:
+    """Return the output of at most `DECODE_QUERIES` queries, and fill `lse` and `sums` if given."""
     q, k, v, cos, sin = call.q, call.k, call.v, call.cos, call.sin
     batch, heads, n_queries, _ = q.shape
     _, kv_heads, n_keys, _ = k.shape
@@ -146,12 +167,12 @@ def decode(call: Call, sums: Tensor | None) -> Tensor:
     launch(
         decode_kernel, (batch * kv_heads, n_splits, row_tiles), spec, tiles,
         strided(q), strided(k), strided(v), strided(call.tail_k), strided(call.tail_v),
-        target, sums, partials, table(cos), table(sin), *score_arguments(call), n_keys, n_splits,
-        *table_arguments(call.plan, call.gains),
+        target, lse, sums, partials, table(cos), table(sin), *score_arguments(call),
+        n_keys, n_splits, *table_arguments(call),
     )  # fmt: skip
     if n_splits > 1:
         launch(
             merge_kernel, (n_rows,), spec, tiles,
-            target, sums, partials, call.scale, n_queries, n_splits,
+            target, lse, sums, partials, call.scale, n_queries, n_splits,
         )  # fmt: skip
     return out

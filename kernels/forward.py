@@ -13,26 +13,33 @@ from tvai_mca.kernels.schedule import locate_rows, walk_keys
 from tvai_mca.kernels.score import LOG2_E, score_arguments
 from tvai_mca.kernels.softmax import empty_softmax, finish_softmax, gave_up, log_sum_exp
 from tvai_mca.kernels.step import Keys, Queries, attend
-from tvai_mca.kernels.tables import SIZES, Tables, load_rows, row_statistic, table_arguments
+from tvai_mca.kernels.tables import (
+    SIZES,
+    UNALIGNED,
+    Tables,
+    load_rows,
+    row_statistic,
+    table_arguments,
+)
 from tvai_mca.kernels.vendor import vendor_prefill
 from tvai_mca.plan import Call
 
 
-@triton.jit(do_not_specialize=[*SIZES, "n_keys"], do_not_specialize_on_alignment=["gains"])
+@triton.jit(do_not_specialize=[*SIZES, "n_keys"], do_not_specialize_on_alignment=UNALIGNED)
 def forward_kernel(
     q, k, v, out, lse, cos, sin, scale, cap, n_keys,
-    plan, gains, n_queries, n_slots, gains_stride,
+    plan, gains, biases, strides, n_queries, n_slots,
     SPEC: tl.constexpr,
 ):  # fmt: skip
     batch, head, index = locate_rows(n_queries, SPEC)
-    tables = Tables(batch, plan, gains, n_queries, n_slots, gains_stride)
+    tables = Tables(batch, plan, gains, biases, strides, n_queries, n_slots)
     valid = index < n_queries
     rows = load_rows(tables, index, valid)
     live = rows.start < rows.stop
 
     rotary = Rotary(cos, sin, n_keys - n_queries)
     q_tile = load_rotated(q, batch, head, rows.query, live, rotary, SPEC)
-    queries = Queries(q_tile, rows, scale * LOG2_E, cap)
+    queries = Queries(q_tile, head, rows, scale * LOG2_E, cap)
     keys = Keys(k, v, head // SPEC.group, tables, Rotary(None, None, 0), None)
     state = empty_softmax(SPEC.block_d, SPEC)
     state = walk_keys(attend, gave_up, state, (queries, keys), tables, rows, SPEC)
@@ -62,6 +69,6 @@ def prefill(call: Call, lse: Tensor | None) -> Tensor:
         forward_kernel, (batch * heads * tiles.count_m(n_queries),), spec, tiles,
         strided(q), *keys, strided(out), lse,
         table(cos), table(sin), *score_arguments(call), k.shape[2],
-        *table_arguments(call.plan, call.gains),
+        *table_arguments(call),
     )  # fmt: skip
     return out

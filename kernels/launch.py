@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tvai_mca.kernels.configs import Spec
 from tvai_mca.kernels.memory import Strided
+from tvai_mca.kernels.tables import Strides
 from tvai_mca.kernels.tiles import Tiles
 from tvai_mca.plan import Plan
 
@@ -28,6 +29,8 @@ def launch(kernel: Any, grid: tuple[int, ...], spec: Spec, tiles: Tiles, *args: 
             key += data.dtype, data.data_ptr() & 15, batch, head, token.value, dim
         elif kind is Plan:
             key += [None if table is None else table.data_ptr() & 15 for table in x]
+        elif kind is Strides:
+            key += x
         elif isinstance(x, Tensor):
             key += x.dtype, x.data_ptr() & 15
         else:

@@ -56,29 +56,32 @@ def key_span(start, stop):
 
 @triton.jit
 def row_span(tables, first_slot, last_slot):
-    """The rows that see any of slots [first_slot, last_slot), and those that see all, unboosted.
+    """The rows that see any of slots [first_slot, last_slot), and those that see all.
 
-    Also returns the first and the end of the slots that those rows see.
+    Also returns the first of those rows that is boosted (a huge number if none is), and the first
+    and the end of the slots that those rows see.
     """
     never, zero = tl.full((), _NEVER, tl.int32), tl.zeros((), tl.int32)
     first, last, full_first, full_last, n_full = never, zero, never, zero, zero
-    seen_start, seen_stop = never, zero
+    first_boosted, seen_start, seen_stop = never, never, zero
     for base in range(0, tables.n_queries, _SCAN):
         index = base + tl.arange(0, _SCAN)
         rows = load_rows(tables, index, index < tables.n_queries)
         some = tl.maximum(rows.start, first_slot) < tl.minimum(rows.stop, last_slot)
-        full = (rows.start <= first_slot) & (rows.stop >= last_slot) & ~rows.boosted
+        full = (rows.start <= first_slot) & (rows.stop >= last_slot)
         first = tl.minimum(first, tl.min(tl.where(some, index, _NEVER)))
         last = tl.maximum(last, tl.max(tl.where(some, index + 1, 0)))
         full_first = tl.minimum(full_first, tl.min(tl.where(full, index, _NEVER)))
         full_last = tl.maximum(full_last, tl.max(tl.where(full, index + 1, 0)))
+        boosted = tl.where(some & rows.boosted, index, _NEVER)
+        first_boosted = tl.minimum(first_boosted, tl.min(boosted))
         seen_start = tl.minimum(seen_start, tl.min(tl.where(some, rows.start, _NEVER)))
         seen_stop = tl.maximum(seen_stop, tl.max(tl.where(some, rows.stop, 0)))
         n_full += tl.sum(full.to(tl.int32))
     first = tl.minimum(first, last)
     unbroken = n_full == full_last - full_first
     full_first, full_last = tl.where(unbroken, full_first, first), tl.where(unbroken, full_last, 0)
-    return Span(first, last, full_first, full_last), seen_start, seen_stop
+    return Span(first, last, full_first, full_last), first_boosted, seen_start, seen_stop
 
 
 @triton.jit
@@ -108,8 +111,7 @@ def walk(
     span,
     BLOCK: tl.constexpr,
     INDIRECT: tl.constexpr,
-    BOOST_FULL: tl.constexpr,
-    BOOST_EDGE: tl.constexpr,
+    BOOST: tl.constexpr,
     SPEC: tl.constexpr,
 ):
     """Fold `STEP(state, context, first, valid, BOOST, SPEC)` over `span`'s tiles, from `start`.
@@ -122,7 +124,7 @@ def walk(
     n_full = tl.maximum((span.full_stop - span.start) // BLOCK - n_leading, 0)
     state, first = start, span.start + n_leading * BLOCK
     for i in tl.range(uniform(n_full, SPEC), num_stages=stages(INDIRECT, SPEC.stages)):
-        state = STEP(state, context, first + i * BLOCK, None, BOOST_FULL, SPEC)
+        state = STEP(state, context, first + i * BLOCK, None, BOOST, SPEC)
     if GAVE_UP is not None:  # noqa: SIM102
         if uniform(GAVE_UP(state), SPEC) > 0:
             state, n_full = start, 0
@@ -130,7 +132,7 @@ def walk(
     for i in tl.range(uniform(n_edge, SPEC), num_stages=stages(INDIRECT, SPEC.stages)):
         edge = span.start + tl.where(i < n_leading, i, i + n_full) * BLOCK
         valid = edge + tl.arange(0, BLOCK) < span.stop
-        state = STEP(state, context, edge, valid, BOOST_EDGE, SPEC)
+        state = STEP(state, context, edge, valid, BOOST, SPEC)
     return state
 
 
@@ -142,9 +144,9 @@ def walk_keys(
     span = key_span(rows.start, rows.stop)
     SORTED: tl.constexpr = tables.plan.key_order is not None
     if tables.gains is None:
-        state = walk(STEP, GAVE_UP, state, context, span, SPEC.block_n, SORTED, False, False, SPEC)
+        state = walk(STEP, GAVE_UP, state, context, span, SPEC.block_n, SORTED, False, SPEC)
     elif uniform(tl.max(rows.boosted.to(tl.int32)), SPEC) > 0:
-        state = walk(STEP, GAVE_UP, state, context, span, SPEC.block_n, True, True, True, SPEC)
+        state = walk(STEP, GAVE_UP, state, context, span, SPEC.block_n, True, True, SPEC)
     else:
-        state = walk(STEP, GAVE_UP, state, context, span, SPEC.block_n, SORTED, False, False, SPEC)
+        state = walk(STEP, GAVE_UP, state, context, span, SPEC.block_n, SORTED, False, SPEC)
     return state

@@ -1,7 +1,7 @@
 """The soft cap, the TVAI boost and the mask, in that order, for every kernel.
 
-Scores here are q·k before scaling; the boost commutes with a positive scale. Arguments come
-already broadcast, so a tile may be (rows, keys) or its transpose.
+Scores here are q·k before scaling: a gain commutes with a positive scale, and a bias is divided by
+it. Arguments come already broadcast, so a tile may be (rows, keys) or its transpose.
 """
 
 import triton
@@ -21,8 +21,13 @@ def score_arguments(call: Call) -> tuple[float, float | None]:
 def soft_cap(s, cap):
     """cap·tanh(s / cap), or `s` if `cap` is None. `cap` is the model's, divided by the scale."""
     if cap is not None:
-        e = tl.exp2(tl.abs(s) * (-2 * LOG2_E / cap))
-        s = tl.where(s < 0, -cap, cap) * ((1 - e) / (1 + e))
+        x = s * (1 / cap)
+        e = tl.exp2(tl.abs(x) * (-2 * LOG2_E))
+        far = tl.where(s < 0, -cap, cap) * ((1 - e) / (1 + e))
+        # Near zero, 1 - e cancels. There, four terms of the series are exact to 4e-7.
+        xx = x * x
+        near = s * (1 + xx * (-1 / 3 + xx * (2 / 15 - xx * (17 / 315))))
+        s = tl.where(xx < 1 / 16, near, far)
     return s
 
 
@@ -35,8 +40,12 @@ def through_cap(ds, capped, cap):
 
 
 @triton.jit
-def boost(s, boosted, gains):
-    return s + tl.where(boosted, gains, 0.0) * tl.abs(s)
+def boost(s, boosted, gains, biases, scale):
+    """s + g·|s| + b in the boosted rows. `biases` may be None, and `scale` includes log2(e)."""
+    s += tl.where(boosted, gains, 0.0) * tl.abs(s)
+    if biases is not None:
+        s += tl.where(boosted, LOG2_E / scale, 0.0) * biases
+    return s
 
 
 @triton.jit

@@ -9,15 +9,19 @@ from tvai_mca.kernels.memory import load_described, load_tile
 from tvai_mca.kernels.rope import load_rotated
 from tvai_mca.kernels.score import boost, mask, soft_cap
 from tvai_mca.kernels.softmax import dot, update_softmax
-from tvai_mca.kernels.tables import key_gains, key_labels, key_tokens
+from tvai_mca.kernels.tables import key_biases, key_gains, key_labels, key_tokens
 
 LABEL_COLUMNS = tl.constexpr(16)  # the narrowest matrix product
 
 
 class Queries(NamedTuple):
-    """A tile of queries, their rows of the plan, the scale times log2(e), and the soft cap."""
+    """A tile of queries, their head, their rows of the plan, the scale times log2(e), and the cap.
+
+    Where the rows belong to several heads, `head` is a column.
+    """
 
     tile: Any
+    head: Any
     rows: Any
     scale: Any
     cap: Any
@@ -51,10 +55,14 @@ def load_keys(keys, first, valid, SPEC: tl.constexpr):
 
 
 @triton.jit
-def modify(s, rows, gains, slots, valid):
+def modify(s, queries, tables, slots, valid, BOOST: tl.constexpr):
     """Boost and mask a (rows, keys) tile, as far as this tile needs either."""
-    if gains is not None:
-        s = boost(s, rows.boosted[:, None], gains[None, :])
+    rows = queries.rows
+    if BOOST:
+        labels = key_labels(tables, slots, valid)
+        gains = key_gains(tables, queries.head, labels)
+        biases = None if tables.biases is None else key_biases(tables, queries.head, labels)
+        s = boost(s, rows.boosted[:, None], gains, biases, queries.scale)
     if valid is not None:
         s = mask(s, slots[None, :], rows.start[:, None], rows.stop[:, None])
     return s
@@ -64,9 +72,8 @@ def modify(s, rows, gains, slots, valid):
 def _scores(context, first, valid, BOOST: tl.constexpr, SPEC: tl.constexpr):
     queries, keys = context
     slots, k, v = load_keys(keys, first, valid, SPEC)
-    gains = key_gains(keys.tables, slots, valid) if BOOST else None
     s = soft_cap(dot(queries.tile, tl.trans(k)), queries.cap)
-    return slots, modify(s, queries.rows, gains, slots, valid), v
+    return slots, modify(s, queries, keys.tables, slots, valid, BOOST), v
 
 
 @triton.jit

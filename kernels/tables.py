@@ -1,13 +1,14 @@
-"""Reading a `Plan` and the gains inside a kernel."""
+"""Reading a `Plan` and the gains and biases inside a kernel."""
 
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from tvai_mca import plan as planes
-from tvai_mca.plan import Plan
+from tvai_mca.plan import Call
 
 _PLANES = tl.constexpr(planes.PLANES)
 _START = tl.constexpr(planes.START)
@@ -16,18 +17,30 @@ _BOOSTED = tl.constexpr(planes.BOOSTED)
 _FORK = tl.constexpr(planes.FORK)
 
 # These change from call to call, so Triton must not compile a kernel for each value.
-SIZES = ["n_queries", "n_slots", "gains_stride"]
+SIZES = ["n_queries", "n_slots"]
+# A layer's tables are slices of a larger one, so they start at any address.
+UNALIGNED = ["gains", "biases"]
+
+
+class Strides(NamedTuple):
+    """The steps through the gains and the biases. A table that all heads share has None."""
+
+    gains_batch: Any
+    gains_head: Any
+    biases_batch: Any
+    biases_head: Any
 
 
 class Tables(NamedTuple):
-    """One batch entry's view of the plan."""
+    """One batch entry's view of the plan. `gains` is None only if nothing is boosted."""
 
     batch: Any
     plan: Any
     gains: Any
+    biases: Any
+    strides: Any
     n_queries: Any
     n_slots: Any
-    gains_stride: Any
 
 
 class Rows(NamedTuple):
@@ -39,12 +52,21 @@ class Rows(NamedTuple):
     boosted: Any
 
 
-def table_arguments(plan: Plan, gains: Tensor | None) -> tuple[Any, ...]:
+def table_arguments(call: Call) -> tuple[Any, ...]:
     """The kernel arguments that make up `Tables`, after `batch`."""
+    plan, gains, biases = call.plan, call.gains, call.biases
+    if gains is None and biases is not None:
+        gains = torch.zeros_like(biases)
     per_slot = plan.labels if plan.labels is not None else plan.key_order
     n_slots = 0 if per_slot is None else per_slot.shape[1]
-    gains_stride = 0 if gains is None or gains.ndim == 1 else gains.shape[1]
-    return plan, gains, plan.rows.shape[2], n_slots, gains_stride
+    strides = Strides(*_strides(gains), *_strides(biases))
+    return plan, gains, biases, strides, plan.rows.shape[2], n_slots
+
+
+def _strides(table: Tensor | None) -> tuple[int, int | None]:
+    if table is None or table.ndim == 1:
+        return 0, None
+    return table.stride(0) if len(table) > 1 else 0, table.stride(1) if table.ndim == 3 else None
 
 
 @triton.jit
@@ -75,11 +97,27 @@ def key_labels(tables, slots, valid):
 
 
 @triton.jit
-def key_gains(tables, slots, valid):
-    batch, labels = tables.batch.to(tl.int64), key_labels(tables, slots, valid)
-    gains = tl.load(tables.gains + batch * tables.gains_stride + labels - 1, labels > 0, other=0.0)
-    # An identity. Without it, Triton 3.6 has each thread fetch all the columns that it holds.
-    return tl.gather(gains, tl.arange(0, slots.shape[0]), axis=0)
+def key_gains(tables, head, labels):
+    """(keys,) for a scalar `head`. For a column with each row's head, it may be (rows, keys)."""
+    first = tables.gains + tables.batch.to(tl.int64) * tables.strides.gains_batch
+    return _look_up(first, head, tables.strides.gains_head, labels)
+
+
+@triton.jit
+def key_biases(tables, head, labels):
+    first = tables.biases + tables.batch.to(tl.int64) * tables.strides.biases_batch
+    return _look_up(first, head, tables.strides.biases_head, labels)
+
+
+@triton.jit
+def _look_up(first, head, head_stride, labels):
+    if head_stride is not None:
+        first += head * head_stride
+    values = tl.load(first + labels - 1, labels > 0, other=0.0)
+    if len(values.shape) == 1:
+        # An identity. Without it, Triton 3.6 has each thread fetch all the columns that it holds.
+        values = tl.gather(values, tl.arange(0, labels.shape[0]), axis=0)
+    return values
 
 
 @triton.jit

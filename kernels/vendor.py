@@ -37,9 +37,9 @@ def vendor_prefill(call: Call) -> Tensor | None:
     out = _causal(q, k, v, call.scale)
     if out.stride() != torch.empty_like(q, device="meta").stride():  # the operator promises these
         out = torch.empty_like(q).copy_(out)
-    if call.gains is not None and n_plain < q.shape[2]:
+    if call.n_segments and n_plain < q.shape[2]:
         last = plan._replace(rows=plan.rows[:, :, n_plain:].contiguous())
-        out[:, :, n_plain:] = decode(call._replace(q=q[:, :, n_plain:], plan=last), None)
+        out[:, :, n_plain:] = decode(call._replace(q=q[:, :, n_plain:], plan=last), None, None)
     return out
 
 

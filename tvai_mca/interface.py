@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Sequence
+from numbers import Integral
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,8 +15,12 @@ from tvai_mca.layout import Layout
 from tvai_mca.plan import MAX_KEYS, Call
 from tvai_mca.reference import reference_attention
 
-# Looking at a tensor's values stalls the host, so gains are looked at once for each `_version`.
-_finite_gains = WeakTensorKeyDictionary()
+Table = Tensor | Sequence[float]
+
+# Looking at a tensor's values stalls the host, so a table is looked at once for each `_version`.
+_finite_tables = WeakTensorKeyDictionary()
+# Wider than any window that can matter, and safe to subtract from an int64 position.
+_WIDEST_WINDOW = 2**62
 
 
 def attention(
@@ -22,25 +28,35 @@ def attention(
     k: Tensor,
     v: Tensor,
     layout: Layout | None = None,
-    gains: Tensor | Sequence[float] | None = None,
+    gains: Table | None = None,
     rotary: tuple[Tensor, Tensor] | None = None,
     scale: float | None = None,
     backend: str | None = None,
-) -> Tensor:
-    """Attention with the TVAI boost and the MCA mask; differentiable in q, k and v.
+    *,
+    biases: Table | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """Attention with the TVAI boost and the MCA mask; differentiable in q, k, v, gains and biases.
 
     Args:
         q: (B, H, Lq, D), any strides. The queries are the last Lq of the Lk tokens.
         k, v: (B, Hkv, Lk, D), where Hkv divides H.
         layout: segments, boosted rows, positions and padding. Default: plain causal attention.
-        gains: (S,) or (B, S), each segment's g in s' = s + g·|s|. A tensor is faster than a list.
+        gains, biases: each segment's g and b in s' = s + g·|s| + b, which boosted rows take. Each
+            is (S,), (B or 1, S) or (B or 1, H, S). A tensor is faster than a list.
         rotary: (cos, sin), each (B or 1, Lk, R) with R <= D, in transformers' rotate-half form.
             q and k then come unrotated.
         scale: positive. Default: D ** -0.5.
         backend: "triton", "torch" or "reference". Default: triton on a GPU, torch elsewhere.
+        window: query i sees key j only if positions[i] - positions[j] < window.
+        softcap: c in s = c·tanh(s / c), which comes before the boost.
+        return_lse: also return the natural log-sum-exp of each row's final scores.
 
     Returns:
-        (B, H, Lq, D). A row that sees no key is zero.
+        The output, (B, H, Lq, D), which is zero in a row that sees no key. With `return_lse`, a
+        pair: that, and a differentiable float32 (B, H, Lq), which is -inf in such a row.
     """
     q, k, v = _checked_inputs(q, k, v)
     batch, _, n_queries, dim = q.shape
@@ -50,19 +66,21 @@ def attention(
         layout = Layout()
     elif not isinstance(layout, Layout):
         raise TypeError(f"layout must be a tvai_mca.Layout; got {type(layout).__name__}")
-    if scale is None:
-        scale = dim**-0.5
-    elif isinstance(scale, Tensor) or not 0 < scale < math.inf:
-        raise ValueError(f"scale must be a positive, finite number; got {scale!r}")
-    plan = layout.plan(batch, n_queries, k.shape[2], device)
-    per_segment = None if gains is None else _checked_gains(gains, layout, q)
+    scale = dim**-0.5 if scale is None else _checked_positive("scale", scale)
+    softcap = None if softcap is None else _checked_positive("softcap", softcap)
+    window = None if window is None else _checked_window(window)
+    plan = layout.plan(batch, n_queries, k.shape[2], device, window)
+    g = None if gains is None else _checked_table("gains", gains, layout, q)
+    b = None if biases is None else _checked_table("biases", biases, layout, q)
     cos, sin = (None, None) if rotary is None else _checked_rotary(rotary, k)
 
     if backend == "reference" or q.numel() == 0:
-        return reference_attention(q, k, v, layout, per_segment, rotary, scale)
-    if per_segment is not None:
-        per_segment = per_segment.float().contiguous() if per_segment.numel() else None
-    return ops.attend(Call(q, k, v, plan, float(scale), per_segment, cos, sin), backend)
+        options = {"biases": b, "window": window, "return_lse": return_lse}
+        return reference_attention(q, k, v, layout, g, rotary, scale, softcap, **options)
+    if layout.n_segments == 0:
+        g = b = None
+    call = Call(q, k, v, plan, scale, g, cos, sin, None, None, softcap, b)
+    return ops.attend_with_lse(call, backend) if return_lse else ops.attend(call, backend)
 
 
 def _checked_inputs(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -92,27 +110,43 @@ def _checked_inputs(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Te
     return q, k, v
 
 
-def _checked_gains(gains: Tensor | Sequence[float], layout: Layout, q: Tensor) -> Tensor:
+def _checked_positive(name: str, value: float) -> float:
+    if isinstance(value, Tensor | str) or not 0 < value < math.inf:
+        raise ValueError(f"{name} must be a positive, finite number; got {value!r}")
+    return float(value)
+
+
+def _checked_window(window: int) -> int:
+    if isinstance(window, bool) or not isinstance(window, Integral) or window < 1:
+        raise ValueError(f"window must be a positive integer; got {window!r}")
+    return min(int(window), _WIDEST_WINDOW)
+
+
+def _checked_table(name: str, table: Table, layout: Layout, q: Tensor) -> Tensor:
+    """Gains or biases, contiguous and in the dtype that scores have."""
     if layout.n_segments is None:
-        raise ValueError("gains need a layout with segments")
-    if isinstance(gains, list | tuple):
-        gains = torch.tensor(gains, dtype=torch.float32, device=q.device)
-    if not isinstance(gains, Tensor) or not gains.is_floating_point():
-        found = getattr(gains, "dtype", type(gains).__name__)
-        raise TypeError(f"gains must be a floating-point tensor or a list; got {found}")
-    batch, count = len(q), layout.n_segments
-    if gains.shape != (count,) and gains.shape != (batch, count):
+        raise ValueError(f"{name} need a layout with segments")
+    dtype = torch.float64 if q.dtype == torch.float64 else torch.float32
+    if isinstance(table, list | tuple):
+        table = torch.tensor(table, dtype=dtype, device=q.device)
+    if not isinstance(table, Tensor) or not table.is_floating_point():
+        found = getattr(table, "dtype", type(table).__name__)
+        raise TypeError(f"{name} must be a floating-point tensor or a list; got {found}")
+    (batch, heads, _, _), count, shape = q.shape, layout.n_segments, table.shape
+    per_entry = shape[1:] in ((count,), (heads, count)) and shape[0] in (1, batch)
+    if shape != (count,) and not per_entry:
         raise ValueError(
-            f"gains must have shape ({count},) or ({batch}, {count}) to match layout.segments; "
-            f"got {tuple(gains.shape)}"
+            f"{name} must have shape ({count},), ({batch} or 1, {count}) or "
+            f"({batch} or 1, {heads}, {count}) to match q and layout.segments; got {tuple(shape)}"
         )
-    _check_constant("gains", gains, q)
+    check_device(name, table, "q", q.device)
+    ready = (table if table.dtype == dtype else table.to(dtype)).contiguous()
     eager = not torch.compiler.is_compiling()
-    if not eager or _finite_gains.get(gains) != _version(gains):
-        check_values(gains.isfinite(), "gains must be finite")
+    if not eager or _finite_tables.get(table) != _version(table):
+        check_values(ready.isfinite(), f"{name} must be finite")
         if eager:
-            _finite_gains[gains] = _version(gains)
-    return gains
+            _finite_tables[table] = _version(table)
+    return ready
 
 
 def _version(x: Tensor) -> int:
@@ -125,7 +159,9 @@ def _checked_rotary(rotary: tuple[Tensor, Tensor], k: Tensor) -> tuple[Tensor, T
         raise TypeError("rotary must be a pair of tensors, (cos, sin)")
     for table in rotary:
         check_tensor("rotary", table, "floating-point", ("B or 1", "Lk", "R"))
-        _check_constant("rotary", table, k)
+        check_device("rotary", table, "q", k.device)
+        if table.requires_grad and torch.is_grad_enabled():
+            raise ValueError("rotary requires a gradient, but gets none; detach it")
     cos, sin = rotary
     batch, _, n_keys, dim = k.shape
     tables, length, width = cos.shape
@@ -136,9 +172,3 @@ def _checked_rotary(rotary: tuple[Tensor, Tensor], k: Tensor) -> tuple[Tensor, T
             f"R <= {dim}; got {tuple(cos.shape)} and {tuple(sin.shape)}"
         )
     return cos, sin
-
-
-def _check_constant(name: str, value: Tensor, q: Tensor) -> None:
-    check_device(name, value, "q", q.device)
-    if value.requires_grad and torch.is_grad_enabled():
-        raise ValueError(f"{name} requires a gradient, but only q, k and v get one; detach it")

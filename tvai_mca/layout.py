@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tvai_mca.checks import Mode, check_device, check_tensor, check_values, execution_mode
-from tvai_mca.plan import MAX_SEGMENTS, Keys, Plan
+from tvai_mca.plan import MAX_SEGMENTS, Keys, Plan, Window
 
 _FIELDS = {
     "segments": ("integer", ("B", "S", "2")),
@@ -25,7 +25,7 @@ class Layout:
 
     Build it once per forward pass and give it to every layer: building reads the tensors on the
     host, the first call plans the work, and later calls do neither. It keeps copies of its
-    arguments and does not change.
+    arguments and does not change. A field of batch size 1 serves every batch entry.
 
     Args:
         segments: int (B, S, 2), disjoint half-open key ranges; empty ones are allowed.
@@ -45,7 +45,8 @@ class Layout:
         given = zip(_FIELDS, (segments, boost_from, positions, key_mask), strict=True)
         self._fields = _checked_copies({name: t for name, t in given if t is not None})
         self.n_segments = None if segments is None else segments.shape[1]
-        self._plan: tuple[tuple[object, ...], Plan] | None = None
+        # The latest call's sizes, and a plan for each window that has been asked for at them.
+        self._plans: tuple[tuple[object, ...], dict[int | None, Plan]] = (), {}
         self._captured: list[Plan] = []
         fields = list(self._fields.values())
         self._mode: Mode = execution_mode(fields[0].device if fields else torch.device("cpu"))
@@ -53,7 +54,8 @@ class Layout:
         per_key = positions if positions is not None else key_mask
         self._sort = per_key is not None
         if per_key is not None and self._mode == "eager":
-            batch, n_keys = per_key.shape
+            batch = next((len(field) for field in fields if len(field) != 1), 1)
+            n_keys = per_key.shape[1]
             self._sort = not self._keys(batch, n_keys, per_key.device).is_sorted()
         # Known on the host where it can be, so that a growing cache costs no synchronisation.
         self._extent: int | None = None
@@ -70,39 +72,49 @@ class Layout:
         shapes = (f"{name}={tuple(field.shape)}" for name, field in self._fields.items())
         return f"Layout({', '.join(shapes)})"
 
-    def plan(self, batch: int, n_queries: int, n_keys: int, device: torch.device) -> Plan:
+    def plan(
+        self,
+        batch: int,
+        n_queries: int,
+        n_keys: int,
+        device: torch.device,
+        window: int | None = None,
+    ) -> Plan:
         """Check the layout against a call's sizes and return its plan. Not public API."""
         sizes, mode = (batch, n_queries, n_keys, device), execution_mode(device)
+        kept_sizes, kept = self._plans
         # A plan made inside a graph has values only there; one made outside can be captured.
-        kept = self._plan if mode in (self._mode, "capture") else None
-        if kept is not None and kept[0] == sizes:
+        if mode not in (self._mode, "capture") or kept_sizes != sizes:
+            kept = {}
+        if window in kept:
             if mode == "capture":
-                self._captured.append(kept[1])  # the graph will read it on every replay
-            return kept[1]
+                self._captured.append(kept[window])  # the graph will read it on every replay
+            return kept[window]
         self._check_sizes(batch, n_keys, device)
         segments, boost_from = self._fields.get("segments"), self._fields.get("boost_from")
         first = n_keys - 1 if boost_from is None else boost_from[:, None]
         boosted = torch.arange(n_keys - n_queries, n_keys, device=device) >= first
-        labels = None if segments is None else _labels(segments, n_keys)
+        labels = None if segments is None else _labels(segments, n_keys).expand(batch, -1)
         keys = self._keys(batch, n_keys, device)._replace(labels=labels)
-        plan = keys.plan(boosted.expand(batch, -1), sort=self._sort)
+        limit = None if window is None else Window(window)
+        plan = keys.plan(boosted.expand(batch, -1), sort=self._sort, window=limit)
         if mode == self._mode:
-            self._plan = sizes, plan
+            self._plans = sizes, {**kept, window: plan}
         return plan
 
     def _keys(self, batch: int, n_keys: int, device: torch.device) -> Keys:
         """Positions and key mask, with their defaults filled in."""
         positions, key_mask = self._fields.get("positions"), self._fields.get("key_mask")
         if positions is None:
-            positions = torch.arange(n_keys, device=device).expand(batch, -1)
+            positions = torch.arange(n_keys, device=device)
         if key_mask is None:
-            key_mask = torch.ones(batch, n_keys, dtype=torch.bool, device=device)
-        return Keys(positions, key_mask)
+            key_mask = torch.ones(n_keys, dtype=torch.bool, device=device)
+        return Keys(positions.expand(batch, -1), key_mask.expand(batch, -1))
 
     def _check_sizes(self, batch: int, n_keys: int, device: torch.device) -> None:
         for name, field in self._fields.items():
             check_device(f"layout.{name}", field, "q", device)
-            if field.shape[0] != batch:
+            if field.shape[0] not in (1, batch):
                 raise ValueError(f"layout.{name} has batch size {field.shape[0]}; q has {batch}")
             if field.ndim == 2 and field.shape[1] != n_keys:
                 raise ValueError(f"layout.{name} covers {field.shape[1]} keys; k has {n_keys}")
@@ -116,8 +128,9 @@ def _checked_copies(fields: dict[str, Tensor]) -> dict[str, Tensor]:
         check_tensor(name, field, *_FIELDS[name])
         for other, earlier in copies.items():
             check_device(name, field, other, earlier.device)
-            shared = 2 if field.ndim == earlier.ndim == 2 else 1
-            if field.shape[:shared] != earlier.shape[:shared]:
+            same_batch = len(field) == len(earlier) or 1 in (len(field), len(earlier))
+            same_keys = field.ndim != 2 or earlier.ndim != 2 or field.shape[1] == earlier.shape[1]
+            if not (same_batch and same_keys):
                 raise ValueError(
                     f"{name} has shape {tuple(field.shape)}, "
                     f"which does not match {other}, {tuple(earlier.shape)}"

@@ -1,4 +1,12 @@
-"""The backends behind `torch.library` operators, with autograd."""
+"""The backends behind `torch.library` operators, with autograd.
+
+A backend is a module with four functions:
+
+    forward(call, saved, sums)  the output; it fills `saved` and `sums` where they are given
+    log_sum_exp(call, saved)    `saved` as natural logarithms, still in the plan's row order
+    backward(call, given)       the gradients that `plan.Backward` describes
+    rotate(x, cos, sin)         RoPE
+"""
 
 import functools
 import importlib
@@ -10,7 +18,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from tvai_mca.plan import SUMMED_LABELS, Call, Plan
+from tvai_mca.plan import START, STOP, SUMMED_LABELS, Backward, Call, Plan, by_head
 from tvai_mca.unfused import unfused_attention
 
 BACKENDS = ("triton", "torch", "reference")
@@ -22,8 +30,9 @@ _MAX_KERNEL_DIM = 256
 _CALL = (
     "Tensor q, Tensor k, Tensor v, Tensor rows, Tensor? query_order, Tensor? key_order, "
     "Tensor? labels, float scale, Tensor? gains, Tensor? cos, Tensor? sin, "
-    "Tensor? tail_k, Tensor? tail_v, float? softcap"
+    "Tensor? tail_k, Tensor? tail_v, float? softcap, Tensor? biases"
 )
+_BACKWARD = "Tensor out, Tensor saved, Tensor d_out, Tensor? d_lse, bool to_inputs, bool to_tables"
 
 
 def choose_backend(backend: str | None, device: torch.device) -> str:
@@ -43,19 +52,21 @@ def attend(call: Call, backend: str) -> Tensor:
     """Run a call on a backend that `choose_backend` has returned."""
     if backend == "reference":
         return unfused_attention(call)
-    q, k, v = call.q, call.k, call.v
-    if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
-        _refuse_transforms(call, backend)
-    if backend == "triton" and (q.dtype == torch.float64 or q.shape[3] > _MAX_KERNEL_DIM):
-        raise ValueError(
-            f'backend="triton" takes 16- and 32-bit heads of up to {_MAX_KERNEL_DIM}, but q is '
-            f'{q.dtype} with head size {q.shape[3]}. Use backend="torch".'
-        )
-    training = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
+    _check_supported(call, backend)
+    training, q = _needs_gradient(call), call.q
     if training or type(q) is not Tensor or q.is_meta or torch.compiler.is_compiling():
-        return _attention(*_flatten(call), backend, training)[0]
+        return _attention(*_flatten(call), backend, training, False)[0]
     # The dispatcher would cost as much host time as a decode kernel takes to run.
     return _module(backend).forward(call, None)
+
+
+def attend_with_lse(call: Call, backend: str) -> tuple[Tensor, Tensor]:
+    """The output of a call without a tail, and each query's log-sum-exp, (B, H, Lq).
+
+    The backend is "triton" or "torch".
+    """
+    _check_supported(call, backend)
+    return _attention(*_flatten(call), backend, _needs_gradient(call), True)[:2]
 
 
 def attend_with_sums(call: Call, backend: str) -> tuple[Tensor, Tensor]:
@@ -69,9 +80,9 @@ def weight_received(call: Call, row_weights: Tensor, backend: str) -> Tensor:
 
     That is the gradient in v of the weighted rows' output, so the backward pass computes it.
     """
-    module, lse, d_out = _module(backend), _empty_lse(call.q, True), torch.zeros_like(call.q)
+    module, saved, d_out = _module(backend), _per_row(call.q, True), torch.zeros_like(call.q)
     d_out[..., 0] = row_weights[:, None]
-    _, _, dv = module.backward(call, module.forward(call, lse), lse, d_out)
+    _, _, dv = module.backward(call, Backward(module.forward(call, saved), saved, d_out))
     return dv[..., 0].sum(dim=1, dtype=torch.float32)
 
 
@@ -82,6 +93,22 @@ def autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return q, k, v
     dtype = torch.get_autocast_dtype(device)
     return q.to(dtype), k.to(dtype), v.to(dtype)
+
+
+def _needs_gradient(call: Call) -> bool:
+    inputs = call.q, call.k, call.v, call.gains, call.biases
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
+
+
+def _check_supported(call: Call, backend: str) -> None:
+    if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+        _refuse_transforms(call, backend)
+    q = call.q
+    if backend == "triton" and (q.dtype == torch.float64 or q.shape[3] > _MAX_KERNEL_DIM):
+        raise ValueError(
+            f'backend="triton" takes 16- and 32-bit heads of up to {_MAX_KERNEL_DIM}, but q is '
+            f'{q.dtype} with head size {q.shape[3]}. Use backend="torch".'
+        )
 
 
 def _refuse_transforms(call: Call, backend: str) -> None:
@@ -111,68 +138,106 @@ def _unflatten(flat: Any) -> Call:
     return Call._make((*flat[:3], Plan._make(flat[3:end]), *flat[end:]))
 
 
-def _empty_lse(q: Tensor, training: bool) -> Tensor:
+def _split(args: tuple[Any, ...]) -> tuple[Call, str, Backward]:
+    """The backward operator's arguments."""
+    end = -len(Backward._fields)
+    return _unflatten(args[: end - 1]), args[end - 1], Backward._make(args[end:])
+
+
+def _per_row(q: Tensor, needed: bool) -> Tensor:
+    """Room for a number in each row, (B, H, Lq). An operator cannot return None in its place."""
     dtype = torch.promote_types(q.dtype, torch.float32)
-    return q.new_empty(q.shape[:3] if training else (0,), dtype=dtype)
+    return q.new_empty(q.shape[:3] if needed else (0,), dtype=dtype)
+
+
+def _blind(plan: Plan) -> Tensor:
+    """(B, 1, Lq): the rows that see no key."""
+    return plan.rows[:, None, START] >= plan.rows[:, None, STOP]
 
 
 @torch.library.custom_op(
     "tvai_mca::attention",
     mutates_args=(),
-    schema=f"({_CALL}, str backend, bool training) -> (Tensor, Tensor)",
+    schema=f"({_CALL}, str backend, bool training, bool with_lse) -> (Tensor, Tensor, Tensor)",
 )
-def _attention(*args: Any) -> tuple[Tensor, Tensor]:
-    """The output and, if training, what the backend needs for its backward pass."""
-    *flat, backend, training = args
-    lse = _empty_lse(flat[0], training)
-    return _module(backend).forward(_unflatten(flat), lse if training else None), lse
+def _attention(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """The output, the log-sum-exp, and what the backend saves for its backward pass."""
+    *flat, backend, training, with_lse = args
+    call, module = _unflatten(flat), _module(backend)
+    saved = _per_row(call.q, training or with_lse)
+    out = module.forward(call, saved if training or with_lse else None)
+    if not with_lse:
+        return out, _per_row(call.q, False), saved
+    lse = module.log_sum_exp(call, saved).masked_fill(_blind(call.plan), -torch.inf)
+    if (order := call.plan.query_order) is not None:
+        lse = torch.empty_like(lse).scatter_(2, order[:, None].long().expand_as(lse), lse)
+    return out, lse, saved
 
 
 @_attention.register_fake
-def _(*args: Any) -> tuple[Tensor, Tensor]:
-    return torch.empty_like(args[0]), _empty_lse(args[0], training=args[-1])
+def _(q: Tensor, *args: Any) -> tuple[Tensor, Tensor, Tensor]:
+    *_, training, with_lse = args
+    return torch.empty_like(q), _per_row(q, with_lse), _per_row(q, training or with_lse)
 
 
 @torch.library.custom_op(
     "tvai_mca::attention_backward",
     mutates_args=(),
-    schema=(
-        f"({_CALL}, str backend, Tensor out, Tensor lse, Tensor d_out) -> (Tensor, Tensor, Tensor)"
-    ),
+    schema=f"({_CALL}, str backend, {_BACKWARD}) -> Tensor[]",
 )
-def _attention_backward(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
-    *flat, backend, out, lse, d_out = args
-    call, module = _unflatten(flat), _module(backend)
-    dq, dk, dv = module.backward(call, out, lse, d_out)
-    if call.cos is None or call.sin is None:
-        return dq, dk, dv
-    # Those are the gradients of the rotated q and k. RoPE is linear, so its transpose is left.
-    cos, sin = call.cos, -call.sin.roll(call.sin.shape[2] // 2, dims=2)
-    return module.rotate(dq, cos, sin), module.rotate(dk, cos, sin), dv
+def _attention_backward(*args: Any) -> list[Tensor]:
+    call, backend, given = _split(args)
+    module = _module(backend)
+    gradients = module.backward(call, given)
+    if given.to_inputs and call.cos is not None and call.sin is not None:
+        # The backend has differentiated the rotated q and k. RoPE is linear: apply its transpose.
+        cos, sin = call.cos, -call.sin.roll(call.sin.shape[2] // 2, dims=2)
+        gradients[:2] = (module.rotate(x, cos, sin) for x in gradients[:2])
+    return gradients
 
 
 @_attention_backward.register_fake
-def _(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
-    return torch.empty_like(q), torch.empty_like(k), torch.empty_like(v)
+def _(*args: Any) -> list[Tensor]:
+    call, _, given = _split(args)
+    d_inputs = [torch.empty_like(x) for x in (call.q, call.k, call.v)]
+    d_tables = [given.saved.new_empty(*call.q.shape[:2], 2, call.n_segments)]
+    return d_inputs * given.to_inputs + d_tables * given.to_tables
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    *flat, ctx.backend, training = inputs
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+    *flat, ctx.backend, training, ctx.with_lse = inputs
     if not training or _unflatten(flat).tail_k is not None:
         raise ValueError("gradients need training=True, and a call without a tail")
     ctx.numbers = {i: x for i, x in enumerate(flat) if not isinstance(x, Tensor)}
     tensors = (x if isinstance(x, Tensor) else None for x in flat)
-    # A plan, gains or angles may come from inference mode, whose tensors autograd cannot keep.
+    # A plan, tables or angles may come from inference mode, whose tensors autograd cannot keep.
     kept = (x.clone() if x is not None and x.is_inference() else x for x in tensors)
-    ctx.save_for_backward(*kept, *output)
-    ctx.mark_non_differentiable(output[1])
+    out, _, saved = output
+    ctx.save_for_backward(*kept, out, saved)
+    ctx.mark_non_differentiable(saved)
 
 
-def _differentiate(ctx: Any, d_out: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    *tensors, out, lse = ctx.saved_tensors
+def _differentiate(ctx: Any, d_out: Tensor, d_lse: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    *tensors, out, saved = ctx.saved_tensors
     flat = [ctx.numbers.get(i, x) for i, x in enumerate(tensors)]
-    gradients = _attention_backward(*flat, ctx.backend, out, lse, d_out)
-    return *gradients, *[None] * (len(flat) - 1)
+    call, needs = _unflatten(flat), _unflatten(ctx.needs_input_grad[: len(flat)])
+    to_inputs, to_tables = any(needs[:3]), any((needs.gains, needs.biases))
+    by_row = _in_row_order(d_lse, call.plan) if ctx.with_lse else None
+    given = Backward(out, saved, d_out, by_row, to_inputs, to_tables)
+    results = _attention_backward(*flat, ctx.backend, *given)
+
+    gradients = dict(zip("qkv", results[:3], strict=True)) if to_inputs else {}
+    for index, name in enumerate(("gains", "biases")):
+        if getattr(needs, name):
+            table, each = getattr(call, name), results[-1][:, :, index]
+            gradients[name] = each.sum_to_size(by_head(table).shape).reshape_as(table)
+    return *_flatten(_unflatten([None] * len(flat))._replace(**gradients)), None, None, None
+
+
+def _in_row_order(d_lse: Tensor, plan: Plan) -> Tensor:
+    if plan.query_order is not None:
+        d_lse = d_lse.gather(2, plan.query_order[:, None].long().expand_as(d_lse))
+    return d_lse.masked_fill(_blind(plan), 0).contiguous()
 
 
 _attention.register_autograd(_differentiate, setup_context=_save)

@@ -31,7 +31,7 @@ _FIRST, _LAST = torch.iinfo(torch.int64).min, torch.iinfo(torch.int64).max
 class Plan(NamedTuple):
     """Contiguous int32 tables, built once per forward pass and read by every layer.
 
-    rows: (B, PLANES, Lq). A row sees slots START <= slot < STOP, and takes the gains if BOOSTED.
+    rows: (B, PLANES, Lq). A row sees slots START <= slot < STOP, and takes the boost if BOOSTED.
         In a call with a tail, it reads the slots from FORK on out of the tail: that is how the
         boosted branch of contrastive decoding shares the prompt and keeps its own history.
     query_order: (B, Lq), the query of each row. None if rows are in query order.
@@ -52,7 +52,8 @@ class Plan(NamedTuple):
 class Call(NamedTuple):
     """One layer's checked arguments, as a backend receives them.
 
-    gains: contiguous float32 (S,) or (B, S); given only if the plan has labels.
+    gains, biases: the *tables* of g and b in s' = s + g·|s| + b. Each is contiguous float32, of
+        shape (S,), (B or 1, S) or (B or 1, H, S), and is given only if the plan has labels.
     tail_k, tail_v: (B, Hkv, any length, D), already rotated; only for decode steps. Rows that read
         the tail share one FORK per batch entry, and the other rows have FORK = STOP.
     softcap: c in s = c·tanh(s / c), which comes before the boost.
@@ -69,6 +70,37 @@ class Call(NamedTuple):
     tail_k: Tensor | None = None
     tail_v: Tensor | None = None
     softcap: float | None = None
+    biases: Tensor | None = None
+
+    @property
+    def n_segments(self) -> int:
+        """S, or 0 if the call boosts nothing."""
+        table = self.biases if self.gains is None else self.gains
+        return 0 if table is None else table.shape[-1]
+
+
+class Backward(NamedTuple):
+    """What a backend's backward pass takes beside the `Call`.
+
+    It returns dq, dk and dv if `to_inputs`, with q and k taken as rotated. If `to_tables`, the
+    gradients of gains and biases follow, as one tensor of (B, H, 2, S).
+
+    out, d_out: (B, H, Lq, D), the output and its gradient.
+    saved: (B, H, Lq), the log-sum-exp in the plan's row order, in the backend's own form.
+    d_lse: (B, H, Lq), contiguous and in that order: the gradient of the natural log-sum-exp.
+    """
+
+    out: Tensor
+    saved: Tensor
+    d_out: Tensor
+    d_lse: Tensor | None = None
+    to_inputs: bool = True
+    to_tables: bool = False
+
+
+def by_head(table: Tensor) -> Tensor:
+    """View a `Call`'s table as (B or 1, H or 1, S)."""
+    return table if table.ndim == 3 else table.view(-1, 1, table.shape[-1])
 
 
 class Window(NamedTuple):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tvai_mca.plan import Call
+from tvai_mca.plan import Call, by_head
 from tvai_mca.reference import dense_attention, without_autocast
 
 
@@ -16,7 +16,7 @@ def unfused_attention(call: Call) -> Tensor:
 
 
 def eager_call(call: Call) -> Tensor:
-    """Write the plan out as a mask and gains, and attend in the dtype of q. Takes no RoPE."""
+    """Write the plan out for every query and key, and attend in the dtype of q. Takes no RoPE."""
     q, k, v, plan = call.q, call.k, call.v, call.plan
     rows = plan.rows.long()
     if plan.query_order is not None:
@@ -39,8 +39,12 @@ def eager_call(call: Call) -> Tensor:
         sees_tail = (start.maximum(fork) <= tail[:, None]) & (tail[:, None] < stop)
         slots, visible = torch.cat([slots, tail], dim=1), torch.cat([visible, sees_tail], dim=2)
 
-    g = None
-    if call.gains is not None and plan.labels is not None:
-        gains = torch.nn.functional.pad(call.gains, (1, 0)).expand(len(q), -1).to(q.dtype)
-        g = (boosted * gains.gather(1, plan.labels.gather(1, slots).long())[:, None])[:, None]
-    return dense_attention(q, k, v, visible[:, None], g, call.scale, call.softcap)
+    def of_pairs(table: Tensor | None) -> Tensor | None:
+        if table is None or plan.labels is None:
+            return None
+        padded = torch.nn.functional.pad(by_head(table), (1, 0)).expand(len(q), -1, -1)
+        labels = plan.labels.gather(1, slots).long()[:, None].expand(-1, padded.shape[1], -1)
+        return boosted[:, None] * padded.gather(2, labels).to(q.dtype)[:, :, None]
+
+    g, b = of_pairs(call.gains), of_pairs(call.biases)
+    return dense_attention(q, k, v, visible[:, None], g, call.scale, call.softcap, b)

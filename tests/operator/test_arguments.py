@@ -26,6 +26,7 @@ from tvai_mca import Layout, ops
         ({"boost_from": [-1]}, "boost_from"),
         ({"key_mask": [[1, 0]]}, "key_mask must have a boolean"),
         ({"positions": [[0, 1]], "key_mask": [[True]]}, "key_mask has shape"),
+        ({"boost_from": [0, 1], "key_mask": [[True]] * 3}, "key_mask has shape"),
     ],
 )
 def test_layout(fields, message):
@@ -50,7 +51,16 @@ BAD_CALLS = {
     "gains must be finite": lambda: {"gains": tensor([0.5, torch.nan])},
     "gains must have shape": lambda: {"gains": [0.5]},
     "gains must be a floating": lambda: {"gains": tensor([1, 2])},
-    "gains requires a gradient": lambda: {"gains": tensor([0.5, 0.5]).requires_grad_()},
+    r"gains must have shape .* got \(1, 2, 2\)": lambda: {"gains": randn(1, 2, 2)},
+    r"biases must have shape .* got \(2, 4, 2\)": lambda: {"biases": randn(2, 4, 2)},
+    r"biases must have shape .* got \(\)": lambda: {"biases": tensor(0.5)},
+    "biases need a layout": lambda: {"layout": None, "gains": None, "biases": [1.0, 2.0]},
+    "biases must be finite": lambda: {"biases": randn(1, 4, 2).log().requires_grad_()},
+    "biases is on meta": lambda: {"biases": randn(2).to("meta")},
+    "window must be a positive integer; got 0": lambda: {"window": 0},
+    "window must be a positive integer; got 2.5": lambda: {"window": 2.5},
+    "softcap must be": lambda: {"softcap": torch.nan},
+    "rotary requires a gradient": lambda: {"rotary": [randn(1, 8, 16).requires_grad_()] * 2},
     "rotary must be a pair": lambda: {"rotary": randn(1, 8, 16)},
     "rotary must hold two tables": lambda: {"rotary": make_rotary(7, 16)},
     "even R <= 16": lambda: {"rotary": make_rotary(8, 18)},
@@ -65,6 +75,15 @@ def test_attention(message):
     arguments = dict(zip(("q", "k", "v", "layout", "gains"), good, strict=True))
     with pytest.raises((ValueError, TypeError), match=message):
         tvai_mca.attention(**arguments | BAD_CALLS[message]())
+
+
+def test_a_table_that_an_optimiser_ruins_is_refused():
+    qkv, (layout, gains) = make_qkv(8, 8), two_segments(8)
+    optimiser = torch.optim.SGD([gains.requires_grad_()])
+    (tvai_mca.attention(*qkv, layout, gains).sum() * torch.nan).backward()
+    optimiser.step()
+    with pytest.raises(ValueError, match="gains must be finite"):
+        tvai_mca.attention(*qkv, layout, gains)
 
 
 @needs_triton
@@ -87,6 +106,9 @@ def test_limits_are_refused_at_once():
 def test_empty_inputs(backend):
     for qkv in (make_qkv(0, 4), make_qkv(3, 4, batch=0)):
         assert tvai_mca.attention(*qkv, backend=backend).shape == qkv[0].shape
+        assert (
+            tvai_mca.attention(*qkv, backend=backend, return_lse=True)[1].shape == qkv[0].shape[:3]
+        )
     no_segments = Layout(tensor([[[0, 0]]])[:, :0])
     assert_parity(backend, *make_qkv(3, 4), no_segments, tensor([0.5])[:0])
 

@@ -1,5 +1,7 @@
 """The operator among PyTorch's tools: a second oracle, opcheck, compile, autocast and memory."""
 
+import functools
+
 import pytest
 import torch
 from torch.autograd import forward_ad
@@ -13,12 +15,15 @@ from tests.support.parity import (
     assert_agree,
     assert_parity,
     image_positions,
+    learned,
     make_qkv,
     make_rotary,
+    randn,
+    tensor,
     two_segments,
 )
 from tvai_mca import ops
-from tvai_mca.plan import Call
+from tvai_mca.plan import Backward, Call
 from tvai_mca.reference import eager_attention
 from tvai_mca.testing import assert_close
 from tvai_mca.testing.parity import upstream
@@ -42,18 +47,21 @@ def test_flex_attention_agrees(backend, scheme):
     assert_close(tvai_mca.attention(q, k, v, layout, gains, backend=backend), exact)
 
 
-@pytest.mark.parametrize(("n_queries", "training"), [(1, False), (20, False), (20, True)])
-def test_opcheck(backend, n_queries, training):
+@pytest.mark.parametrize(
+    ("n_queries", "training", "with_lse"), [(1, False, False), (20, False, True), (20, True, True)]
+)
+def test_opcheck(backend, n_queries, training, with_lse):
     q, k, v = (x.requires_grad_(training) for x in make_qkv(n_queries, 20, dim=16))
     layout, gains = two_segments(20, positions=image_positions(2, (4, 4), 2))
-    plan = layout.plan(1, n_queries, 20, q.device)
-    flat = ops._flatten(Call(q, k, v, plan, 0.25, gains, *make_rotary(20, 16)))
-    reports = [torch.library.opcheck(torch.ops.tvai_mca.attention, (*flat, backend, training))]
+    plan, biases = layout.plan(1, n_queries, 20, q.device), randn(1, 2, 2).requires_grad_(training)
+    flat = ops._flatten(Call(q, k, v, plan, 0.25, gains, *make_rotary(20, 16), biases=biases))
+    arguments = *flat, backend, training, with_lse
+    reports = [torch.library.opcheck(torch.ops.tvai_mca.attention, arguments)]
     if training:
-        with torch.no_grad():
-            out, lse = torch.ops.tvai_mca.attention(*flat, backend, True)
-        flat = (*(x.detach() for x in flat[:3]), *flat[3:], backend, out, lse, out.clone())
-        reports.append(torch.library.opcheck(torch.ops.tvai_mca.attention_backward, flat))
+        flat = [x.detach() if isinstance(x, torch.Tensor) else x for x in flat]
+        out, _, saved = torch.ops.tvai_mca.attention(*flat, backend, True, False)
+        arguments = *flat, backend, *Backward(out, saved, out.clone(), to_tables=True)
+        reports.append(torch.library.opcheck(torch.ops.tvai_mca.attention_backward, arguments))
     assert all(set(report.values()) == {"SUCCESS"} for report in reports)
 
 
@@ -76,6 +84,19 @@ def test_compile_as_one_graph(backend, inside):
             make_qkv(*[positions.shape[1]] * 2),
             grad=True,
         )
+
+
+def test_compile_with_every_option(backend):
+    torch.compiler.reset()
+    layout, _ = two_segments(20, boost_from=tensor([15]))
+    options = {"layout": layout, "window": 9, "softcap": 3.0, "return_lse": True}
+
+    @torch.compile(fullgraph=True, backend="aot_eager" if DEVICE == "cpu" else "inductor")
+    def compiled(*qkv, **tables):
+        return tvai_mca.attention(*qkv, **tables, **options, backend=backend)
+
+    oracle = functools.partial(eager_attention, **options)
+    assert_agree(compiled, oracle, make_qkv(20, 20, batch=2), grad=True, **learned(1, 2, 2))
 
 
 @needs_gpu
@@ -161,8 +182,8 @@ def test_no_square_array_forward_or_backward(backend):
     n = positions.shape[1]
     q, k, v = make_qkv(n, n, heads=(1, 1), dim=16, dtype=torch.float16)
     with Largest() as largest:  # beneath the operator, which would hide its own allocations
-        layout, gains = two_segments(n, positions=positions)
+        layout, gains = two_segments(n, positions=positions, boost_from=tensor([n // 2]))
         call, lse = Call(q, k, v, layout.plan(1, n, n, q.device), 0.25, gains), q[..., 0].float()
         out = ops._module(backend).forward(call, lse)
-        ops._module(backend).backward(call, out, lse, out)
+        ops._module(backend).backward(call, Backward(out, lse, out, to_tables=True))
     assert largest.size <= 200 * n

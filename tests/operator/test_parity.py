@@ -8,6 +8,7 @@ from tests.support.devices import DEVICE, each_backend, each_dtype, needs_gpu
 from tests.support.parity import (
     assert_parity,
     image_positions,
+    learned,
     make_qkv,
     make_rotary,
     randn,
@@ -204,9 +205,10 @@ def test_many_segments_in_any_order(backend):
 
 
 def test_gradients_are_deterministic(backend):
-    layout, gains = two_segments(150, positions=image_positions(3, (12, 12), 3))
+    layout, _ = two_segments(150, positions=image_positions(3, (12, 12), 3))
     qkv = make_qkv(150, 150, heads=(4, 2), dtype=torch.bfloat16)
-    first, second = (assert_parity(backend, *qkv, layout, gains, grad=True) for _ in range(2))
+    tables = learned(1, 4, 2)
+    first, second = (assert_parity(backend, *qkv, layout, **tables, grad=True) for _ in range(2))
     assert all(map(torch.equal, first, second))
 
 

@@ -4,7 +4,7 @@ import torch
 
 import tvai_mca
 from tests.support.devices import each_backend
-from tests.support.parity import assert_parity, make_qkv, make_rotary, tensor
+from tests.support.parity import assert_parity, learned, make_qkv, make_rotary, tensor
 from tvai_mca.positions import SCHEMES
 
 
@@ -57,4 +57,13 @@ def test_any_call_equals_the_reference(backend, rng):
     width = rng.choice([0, 2, dim])
     rotary = make_rotary(n_keys, width, rng.choice([1, batch]), dtype) if width else None
     qkv = make_qkv(n_queries, n_keys, batch, heads, dim, dtype)
-    assert_parity(backend, *qkv, layout, gains, rotary, grad=rng.random() < 0.5)
+    grad = rng.random() < 0.5
+    options = {
+        "gains": gains,
+        "window": rng.choice([None, None, up_to(rng, n_keys, least=1)]),
+        "softcap": rng.choice([None, None, None, 1.5, 50.0]),
+        "return_lse": rng.random() < 0.25,
+    }
+    if rng.random() < 0.4:
+        options |= learned(rng.choice([1, batch]), heads[0], count)
+    assert_parity(backend, *qkv, layout, rotary=rotary, **options, grad=grad)

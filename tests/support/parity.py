@@ -8,14 +8,15 @@ from tvai_mca import testing
 from tvai_mca.testing.parity import compare, require, upstream
 
 
-def assert_parity(backend, *arguments, grad=False):
+def assert_parity(backend, *arguments, **options):
     """The public helper, with the backend first."""
-    return testing.assert_parity(*arguments, backend=backend, grad=grad)
+    return testing.assert_parity(*arguments, backend=backend, **options)
 
 
-def assert_agree(function, oracle, qkv, grad=False):
-    """Hold a function of q, k and v to an eager one."""
-    results, parities = compare(function, oracle, qkv, upstream(*qkv[:2]) if grad else None)
+def assert_agree(function, oracle, qkv, grad=False, **tables):
+    """Hold a function of q, k, v and any tables to an eager one."""
+    d_out = upstream(*qkv[:2]) if grad else None
+    results, parities = compare(function, oracle, qkv, d_out, tables)
     require(parities)
     return results
 
@@ -44,6 +45,12 @@ def two_segments(n_keys, batch=1, **fields):
     middle = max(1, 2 * n_keys // 3)
     segments = tensor([[[1, middle], [middle, n_keys]]] * batch)
     return tvai_mca.Layout(segments=segments, **fields), tensor([0.5, 0.93])
+
+
+def learned(*shape):
+    """Gains and biases of this shape, as keywords. Both require a gradient."""
+    gains, biases = randn(*shape, seed=5) / 2, randn(*shape, seed=6)
+    return {"gains": gains.requires_grad_(), "biases": biases.requires_grad_()}
 
 
 def image_positions(*parts, scheme="manhattan"):

@@ -5,24 +5,30 @@ import contextlib
 import torch
 from torch import Tensor
 
-from tvai_mca.chunked import prefill
-from tvai_mca.chunked.decode import decode
+from tvai_mca.chunked import decode, prefill
 from tvai_mca.chunked.rope import rotate
-from tvai_mca.plan import DECODE_QUERIES, Call
+from tvai_mca.plan import DECODE_QUERIES, Backward, Call
 
-__all__ = ["backward", "forward", "rotate"]
+__all__ = ["backward", "forward", "log_sum_exp", "rotate"]
 
 
-def forward(call: Call, lse: Tensor | None, sums: Tensor | None = None) -> Tensor:
+def forward(call: Call, saved: Tensor | None, sums: Tensor | None = None) -> Tensor:
     with _without_autocast(call.q):
-        if lse is None and call.q.shape[2] <= DECODE_QUERIES:
-            return decode(call, sums)
-        return prefill.forward(call, lse)
+        if saved is None and call.q.shape[2] <= DECODE_QUERIES:
+            return decode.forward(call, sums)
+        return prefill.forward(call, saved)
 
 
-def backward(call: Call, out: Tensor, lse: Tensor, d_out: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def log_sum_exp(call: Call, saved: Tensor) -> Tensor:
+    if not call.q.is_cpu:  # where SDPA keeps it to itself
+        with _without_autocast(call.q):
+            prefill.forward(call, saved, fused=False)
+    return saved
+
+
+def backward(call: Call, given: Backward) -> list[Tensor]:
     with _without_autocast(call.q):
-        return prefill.backward(call, out, lse, d_out)
+        return prefill.backward(call, given)
 
 
 def _without_autocast(x: Tensor) -> contextlib.AbstractContextManager[object]:

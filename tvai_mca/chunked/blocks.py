@@ -12,15 +12,15 @@ from tvai_mca.plan import BOOSTED, START, STOP
 
 # From 192 rows on, PyTorch's CPU kernel uses wider matrix products.
 _MASKED_ROWS = 192
-_DENSE_ROWS = 32
+_DENSE_ROWS = 64
 
-Kind = Literal["causal", "masked", "capped", "boosted"]
+Kind = Literal["causal", "masked", "dense", "boosted"]
 
 
 class Block(NamedTuple):
     """Rows and slots of a plan.
 
-    A "causal" block is a square that needs no mask array. "capped" and "boosted" blocks have their
+    A "causal" block is a square that needs no mask array. "dense" and "boosted" blocks have their
     scores written out.
     """
 
@@ -30,25 +30,29 @@ class Block(NamedTuple):
     start: np.ndarray
     stop: np.ndarray
 
-    def bias(self, like: Tensor) -> Tensor | None:
+    @property
+    def written_out(self) -> bool:
+        return self.kind in ("dense", "boosted")
+
+    def mask(self, like: Tensor) -> Tensor | None:
         """The additive (rows, slots) mask, or None if the block needs none."""
         first, last = self.slots.start, self.slots.stop
         full_start, full_stop = int(self.start.max()), int(self.stop.min())
         if self.kind == "causal" or (full_start, full_stop) == (first, last):
             return None
-        bias = like.new_zeros(len(self.start), last - first)
+        mask = like.new_zeros(len(self.start), last - first)
         for low, high in ((first, full_start), (full_stop, last)):
             slots = np.arange(low, high, dtype=self.start.dtype)
             hidden = (slots < self.start[:, None]) | (slots >= self.stop[:, None])
-            edge = bias[:, low - first : high - first]
+            edge = mask[:, low - first : high - first]
             edge.masked_fill_(torch.from_numpy(hidden).to(like.device), -torch.inf)
-        return bias
+        return mask
 
 
-def blocks(planes: np.ndarray, boost: bool, cap: bool, causal: bool) -> Iterator[Block]:
+def blocks(planes: np.ndarray, boost: bool, fused: bool) -> Iterator[Block]:
     """Cover the rows of `planes`, (PLANES, Lq), that see any key.
 
-    A causal block can be any size, so `causal` must be False where its scores would be written out.
+    `fused` says whether a fused kernel can take the rows that are not boosted.
     """
     start, stop = planes[START], planes[STOP]
     kinds = (start < stop) * (1 + boost * planes[BOOSTED])  # 0: blind, 1: plain, 2: boosted
@@ -60,15 +64,15 @@ def blocks(planes: np.ndarray, boost: bool, cap: bool, causal: bool) -> Iterator
 
     changes = (np.flatnonzero(np.diff(kinds)) + 1).tolist()
     for first, last in itertools.pairwise([0, *changes, len(kinds)]):
-        if kinds[first] == 2 or (kinds[first] == 1 and cap):
-            kind: Kind = "boosted" if kinds[first] == 2 else "capped"
+        if kinds[first] == 2 or (kinds[first] == 1 and not fused):
+            kind: Kind = "boosted" if kinds[first] == 2 else "dense"
             for row in range(first, last, _DENSE_ROWS):
                 yield block(kind, row, min(row + _DENSE_ROWS, last))
         elif kinds[first] == 1:
             steps = start[first] + np.arange(1, last - first + 1)
             on_stairs = (start[first:last] == start[first]) & (stop[first:last] == steps)
             n_causal = int(np.argmin(np.append(on_stairs, False)))
-            if causal and n_causal >= min(_MASKED_ROWS, last - first):
+            if n_causal >= min(_MASKED_ROWS, last - first):
                 yield block("causal", first, first + n_causal)
                 first += n_causal
             for row in range(first, last, _MASKED_ROWS):

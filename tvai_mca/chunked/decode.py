@@ -1,4 +1,4 @@
-"""A few queries. Keys stay where they are, and the small mask and gain tables move to them."""
+"""A few queries. Keys stay where they are, and the small mask and the labels move to them."""
 
 import math
 from typing import NamedTuple
@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from tvai_mca.chunked import dense
-from tvai_mca.chunked.pieces import pieces, rotated_inputs
+from tvai_mca.chunked.pieces import Piece, pieces, rotated_inputs
+from tvai_mca.chunked.segments import spread
 from tvai_mca.plan import BOOSTED, FORK, START, STOP, Call, Plan
 
 # Keys are widened or rotated this many elements at a time, which a CPU's cache can hold.
@@ -21,8 +22,8 @@ class _Columns(NamedTuple):
     plan: Plan
     n_keys: int
     n_tail: int
-    bias: Tensor | None  # (B, 1, Lq, columns)
-    labels: Tensor | None  # (B, Lq × columns); 0 in rows that are not boosted
+    mask: Tensor | None  # (B, 1, Lq, columns)
+    labels: Tensor | None  # (B, 1, Lq, columns); 0 in rows that are not boosted
     blind: Tensor | None  # (B, 1, Lq, 1)
     unseen: Tensor | None  # (B, 1, n_keys, 1): keys that no row sees
 
@@ -31,7 +32,7 @@ class _Columns(NamedTuple):
 _latest: _Columns | None = None
 
 
-def decode(call: Call, sums: Tensor | None) -> Tensor:
+def forward(call: Call, sums: Tensor | None) -> Tensor:
     global _latest
     columns = _latest
     if columns is None or columns.plan is not call.plan:
@@ -45,42 +46,46 @@ def decode(call: Call, sums: Tensor | None) -> Tensor:
 
 
 def _decode(call: Call, columns: _Columns, sums: Tensor | None, zeroed: Tensor | None) -> Tensor:
-    _, n_keys, n_tail, bias, labels, blind, _ = columns
-    batch, _, n_queries, dim = call.q.shape
-    gain = None
-    if call.gains is not None and labels is not None:
-        gain = dense.slot_gains(call.gains, labels).view(batch, 1, n_queries, -1)
-    # PyTorch's fused kernel is the faster one in float32 only, and has no boost, cap or tail.
-    fused = call.q.dtype == torch.float32 and gain is None and sums is None and not n_tail
-    fused = fused and call.softcap is None and blind is None
-
-    out = torch.empty_like(call.q)
-    copies = call.q.element_size() < 4 or call.cos is not None or zeroed is not None
-    limit = _PIECE // ((n_keys + n_tail) * dim) if copies else batch * call.k.shape[1]
+    q, (batch, kv_heads, _, dim) = call.q, call.k.shape
+    copies = q.element_size() < 4 or call.cos is not None or zeroed is not None
+    limit = _PIECE // ((columns.n_keys + columns.n_tail) * dim) if copies else batch * kv_heads
+    out = torch.empty_like(q)
     for piece in pieces(call, range(batch), limit):
-        q, k, v = rotated_inputs(call, piece)
-        keys, values = [k.narrow(2, 0, n_keys)], [v.narrow(2, 0, n_keys)]
-        if zeroed is not None:
-            keys, values = ([x.masked_fill(piece.of_entries(zeroed), 0)] for (x,) in (keys, values))
-        own_bias, own_gain = (None if t is None else piece.of_entries(t) for t in (bias, gain))
-        if fused:
-            result = scaled_dot_product_attention(
-                q, keys[0], values[0], own_bias, scale=call.scale, enable_gqa=True
-            )
-            piece.of_queries(out).copy_(result)
-            continue
-        if call.tail_k is not None and call.tail_v is not None:
-            keys.append(piece.of_keys(call.tail_k).narrow(2, 0, n_tail))
-            values.append(piece.of_keys(call.tail_v).narrow(2, 0, n_tail))
-        result, weights = dense.forward(
-            q, keys, values, own_bias, own_gain, call.scale, call.softcap
-        )
-        piece.of_queries(out).copy_(result)
-        if sums is not None and labels is not None:
-            weights = weights.view(*q.shape[:3], -1).float()
-            index = piece.of_entries(labels).view(len(q), 1, n_queries, -1).expand_as(weights)
-            piece.of_queries(sums).zero_().scatter_add_(3, index, weights)
-    return out if blind is None else out.masked_fill_(blind, 0)
+        piece.of_queries(out).copy_(_attend(call, columns, piece, sums, zeroed))
+    return out if columns.blind is None else out.masked_fill_(columns.blind, 0)
+
+
+def _attend(
+    call: Call, columns: _Columns, piece: Piece, sums: Tensor | None, zeroed: Tensor | None
+) -> Tensor:
+    _, n_keys, n_tail, mask, labels, blind, _ = columns
+    q, k, v = rotated_inputs(call, piece)
+    if n_keys < k.shape[2]:
+        k, v = k.narrow(2, 0, n_keys), v.narrow(2, 0, n_keys)
+    if zeroed is not None:
+        k, v = (x.masked_fill(piece.of_entries(zeroed), 0) for x in (k, v))
+    mask = None if mask is None else piece.of_entries(mask)
+    gain = bias = None
+    if labels is not None:
+        labels = piece.of_entries(labels)
+        gain = spread(piece.of_table(call.gains), labels)
+        bias = spread(piece.of_table(call.biases), labels)
+
+    # PyTorch's fused kernel is the faster one in float32 only, and has no boost, cap or tail.
+    plain = gain is None and bias is None and call.softcap is None and not n_tail
+    if plain and q.dtype == torch.float32 and sums is None and blind is None:
+        return scaled_dot_product_attention(q, k, v, mask, scale=call.scale, enable_gqa=True)
+
+    keys, values = [k], [v]
+    if call.tail_k is not None and call.tail_v is not None:
+        keys.append(piece.of_keys(call.tail_k).narrow(2, 0, n_tail))
+        values.append(piece.of_keys(call.tail_v).narrow(2, 0, n_tail))
+    scoring = dense.Scoring(call.scale, call.softcap, gain, bias, mask)
+    out, weights = dense.forward(q, keys, values, scoring)
+    if sums is not None and labels is not None:
+        weights = weights.view(*q.shape[:3], -1).float()
+        piece.of_queries(sums).zero_().scatter_add_(3, labels.expand_as(weights), weights)
+    return out
 
 
 def _by_key(plan: Plan) -> _Columns:
@@ -96,12 +101,12 @@ def _by_key(plan: Plan) -> _Columns:
     sees_keys = (start <= slots[:, None]) & (slots[:, None] < fork)
     sees_tail = (fork.maximum(start) <= tail[:, None]) & (tail[:, None] < stop)
     sees = torch.cat([sees_keys, sees_tail], dim=2)
-    bias = None if sees.all() else torch.where(sees, 0.0, -torch.inf)[:, None]
+    mask = None if sees.all() else torch.where(sees, 0.0, -torch.inf)[:, None]
     labels = None
     if plan.labels is not None:
         slots = torch.cat([slots, tail.clamp(max=plan.labels.shape[1] - 1)], dim=1)
-        labels = (boosted * plan.labels.gather(1, slots)[:, None]).flatten(1).long()
+        labels = (boosted * plan.labels.gather(1, slots)[:, None]).long()[:, None]
     blind, unseen = (start >= stop)[:, None], ~sees_keys.any(dim=1)[:, None, :, None]
     return _Columns(
-        plan, n_keys, n_tail, bias, labels, *(x if x.any() else None for x in (blind, unseen))
+        plan, n_keys, n_tail, mask, labels, *(x if x.any() else None for x in (blind, unseen))
     )

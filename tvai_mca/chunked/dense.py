@@ -1,39 +1,47 @@
-"""Attention with its scores written out, for the rows that a fused kernel cannot boost or cap.
+"""Attention with its scores written out, for the rows that a fused kernel cannot serve.
 
-`bias` (0 or -inf) and `gain` broadcast to (B, H, rows, keys). Arithmetic is in float32
-or wider.
+Arithmetic is in float32 or wider. Scores are held as (B × Hkv, group × rows, keys), so that each
+key is read once.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 
-def slot_gains(gains: Tensor, labels: Tensor) -> Tensor:
-    """The gain of each of (B, n) labels; label 0 has none."""
-    padded = torch.constant_pad_nd(gains, (1, 0)).expand(labels.shape[0], -1)
-    return padded.gather(1, labels.long())
+class Scoring(NamedTuple):
+    """What turns q·k into a score, in this order. Tensors broadcast to (B, H, rows, keys)."""
+
+    scale: float
+    softcap: float | None
+    gain: Tensor | None
+    bias: Tensor | None
+    mask: Tensor | None  # 0 or -inf
 
 
 def forward(
     q: Tensor,
     keys: Sequence[Tensor],
     values: Sequence[Tensor],
-    bias: Tensor | None,
-    gain: Tensor | None,
-    scale: float,
-    softcap: float | None,
+    scoring: Scoring,
+    lse: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Attend to several runs of keys as if they were joined. Returns the output and the weights."""
-    packed = _pack(q, keys[0]) * scale
-    scores = [packed.bmm(_flat(k).mT) for k in keys]
-    joined = scores[0] if len(keys) == 1 else torch.cat(scores, dim=2)
-    weights = _weights(_cap(joined, softcap), q, bias, gain)
-    runs = weights.split_with_sizes([k.shape[2] for k in keys], 2) if len(keys) > 1 else [weights]
-    out = runs[0].bmm(_flat(values[0]))
-    for run, v in zip(runs[1:], values[1:], strict=True):
-        out.baddbmm_(run, _flat(v))
+    """Attend to several runs of keys as if they were joined, and fill `lse` (B, H, rows) if given.
+
+    Returns the output and the weights.
+    """
+    packed = _pack(q, keys[0]) * scoring.scale
+    runs = [packed.bmm(_flat(k).mT) for k in keys]
+    scores = _cap(runs[0] if len(keys) == 1 else torch.cat(runs, dim=2), scoring)
+    weights = _weights(scores, q, scoring)
+    if lse is not None:  # the largest weight is exp(peak - lse), so no second exp is needed
+        lse.copy_((scores.amax(dim=2) - weights.amax(dim=2).log_()).view(lse.shape))
+    shares = [weights] if len(keys) == 1 else weights.split([k.shape[2] for k in keys], 2)
+    out = shares[0].bmm(_flat(values[0]))
+    for share, v in zip(shares[1:], values[1:], strict=True):
+        out.baddbmm_(share, _flat(v))
     return out.view(q.shape), weights
 
 
@@ -42,53 +50,67 @@ def backward(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    bias: Tensor | None,
-    gain: Tensor | None,
-    scale: float,
-    softcap: float | None,
-) -> tuple[Tensor, Tensor, Tensor]:
+    scoring: Scoring,
+    d_lse: Tensor | None,
+    d_tables: Tensor | None,
+    to_inputs: bool,
+) -> list[Tensor]:
+    """Return dq, dk and dv if `to_inputs`.
+
+    `d_tables`, (B, H, 2, keys), has the gradients of each key's gain and bias added to it.
+    """
     shape = k.shape
-    packed, d_out, k, v = _pack(q, k) * scale, _pack(d_out, k), _flat(k), _flat(v)
-    scores = _cap(packed @ k.mT, softcap)
-    cap_slope = None if softcap is None else 1 - (scores / softcap).square_()
-    slope = None if gain is None else _by_row(scores, q).sign().mul_(gain).add_(1)
-    weights = _weights(scores, q, bias, gain)
-    ds = (d_out @ v.mT).mul_(weights)
-    ds.addcmul_(weights, ds.sum(dim=2, keepdim=True), value=-1)
-    if slope is not None:
-        _by_row(ds, q).mul_(slope)
-    if cap_slope is not None:
-        ds.mul_(cap_slope)
-    dq, dk, dv = (ds @ k).mul_(scale), ds.mT @ packed, weights.mT @ d_out
-    return dq.view(q.shape), dk.view(shape), dv.view(shape)
+    packed, d_out, k, v = _pack(q, k) * scoring.scale, _pack(d_out, k), _flat(k), _flat(v)
+    scores = _cap(packed.bmm(k.mT), scoring)
+    weights = _weights(scores.clone(), q, scoring)
+    ds = torch.ops.aten._softmax_backward_data(d_out.bmm(v.mT), weights, 2, weights.dtype)
+    if d_lse is not None:
+        ds.addcmul_(weights, d_lse.reshape(len(ds), -1, 1))
+    by_row = _by_row(ds, q)
+    if d_tables is not None:
+        d_tables[:, :, 0] += _by_row(scores.abs().mul_(ds), q).sum(dim=2)
+        d_tables[:, :, 1] += by_row.sum(dim=2)
+    if not to_inputs:
+        return []
+    if scoring.gain is not None:
+        by_row.addcmul_(_by_row(scores.sign().mul_(ds), q), scoring.gain)
+    if scoring.softcap is not None:
+        ds.addcmul_(ds, scores.div_(scoring.softcap).square_(), value=-1)
+    dq, dk, dv = ds.bmm(k).mul_(scoring.scale), ds.mT.bmm(packed), weights.mT.bmm(d_out)
+    return [dq.view(q.shape), dk.view(shape), dv.view(shape)]
 
 
-def _cap(scores: Tensor, softcap: float | None) -> Tensor:
-    return scores if softcap is None else scores.div_(softcap).tanh_().mul_(softcap)
+def _cap(scores: Tensor, scoring: Scoring) -> Tensor:
+    cap = scoring.softcap
+    return scores if cap is None else scores.div_(cap).tanh_().mul_(cap)
 
 
-def _weights(scores: Tensor, q: Tensor, bias: Tensor | None, gain: Tensor | None) -> Tensor:
-    """Boost, then mask, then softmax. Overwrites `scores`."""
+def _weights(scores: Tensor, q: Tensor, scoring: Scoring) -> Tensor:
+    """Boost and mask `scores` in place, and return their softmax."""
     by_row = _by_row(scores, q)
-    if gain is not None:
-        by_row.addcmul_(by_row.abs(), gain)
-    if bias is not None:
-        by_row.add_(bias)
+    if scoring.gain is not None:
+        by_row.addcmul_(by_row.abs(), scoring.gain)
+    if scoring.bias is not None:
+        by_row.add_(scoring.bias)
+    if scoring.mask is not None:
+        by_row.add_(scoring.mask)
     return scores.softmax(dim=2)
 
 
 def _pack(x: Tensor, k: Tensor) -> Tensor:
-    """(B, H, rows, D) as (B × Hkv, group × rows, D), so that each key is read once."""
-    return _widen(x).reshape(k.shape[0] * k.shape[1], -1, k.shape[3])
+    """(B, H, rows, D) as (B × Hkv, group × rows, D)."""
+    batch, kv_heads, _, dim = k.shape
+    return widen(x).reshape(batch * kv_heads, -1, dim)
 
 
 def _flat(x: Tensor) -> Tensor:
-    return _widen(x).flatten(0, 1)
+    return widen(x).flatten(0, 1)
 
 
 def _by_row(scores: Tensor, q: Tensor) -> Tensor:
-    return scores.view(q.shape[0], -1, q.shape[2], scores.shape[2])
+    batch, heads, n_rows, _ = q.shape
+    return scores.view(batch, heads, n_rows, -1)
 
 
-def _widen(x: Tensor) -> Tensor:
+def widen(x: Tensor) -> Tensor:
     return x.float() if x.element_size() < 4 else x

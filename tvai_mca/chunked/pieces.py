@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tvai_mca.chunked.rope import rotate
-from tvai_mca.plan import Call
+from tvai_mca.plan import Call, by_head
 
 
 class Piece(NamedTuple):
@@ -25,6 +25,14 @@ class Piece(NamedTuple):
 
     def of_keys(self, x: Tensor) -> Tensor:
         return x if self is _WHOLE else x[self.batch, self.kv_heads]
+
+    def of_table(self, table: Tensor | None) -> Tensor | None:
+        """The piece's part of a `Call`'s gains or biases."""
+        if table is None or self is _WHOLE:
+            return table
+        table = by_head(table)
+        table = table if len(table) == 1 else table[self.batch]
+        return table if table.shape[1] == 1 else table[:, self.heads]
 
 
 # In a small decode step, slicing costs as much as the arithmetic.

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +11,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from tvai_mca.chunked import dense
 from tvai_mca.chunked.blocks import Block, blocks
 from tvai_mca.chunked.pieces import Piece, pieces, rotated_inputs
-from tvai_mca.plan import Call
+from tvai_mca.chunked.segments import collect, spread
+from tvai_mca.plan import Backward, Call
 
 # The elements of q in one piece, whose sorted copies and results are held at once.
 _PIECE = 2**22
@@ -22,11 +24,21 @@ _flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 _flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
 
-def forward(call: Call, lse: Tensor | None) -> Tensor:
+class _Work(NamedTuple):
+    """A piece, with the blocks and the orders that its batch entries share."""
+
+    piece: Piece
+    blocks: list[Block]
+    query_order: Tensor | None  # int64 (Lq,)
+    key_order: Tensor | None  # int64 (Lk,)
+
+
+def forward(call: Call, lse: Tensor | None, fused: bool = True) -> Tensor:
+    """Return the output. `lse`, (B, H, Lq) in row order, is filled on a CPU or if not `fused`."""
     out = torch.empty_like(call.q)
     if lse is not None:
         lse.zero_()
-    for piece, work, query_order, key_order in _schedule(call):
+    for piece, work, query_order, key_order in _schedule(call, fused):
         q, k, v = rotated_inputs(call, piece)
         q, k, v = _sort(q, query_order), _sort(k, key_order), _sort(v, key_order)
         if not q.is_cpu:  # on some GPUs, SDPA meets grouped heads by writing the scores out
@@ -34,85 +46,105 @@ def forward(call: Call, lse: Tensor | None) -> Tensor:
         target = piece.of_queries(out)
         if sum(len(block.start) for block in work) < q.shape[2]:
             target.zero_()
+        wide = [dense.widen(x) for x in (k, v)] if any(b.written_out for b in work) else []
         for block in work:
-            own_q, own_k, own_v = q[:, :, block.rows], k[:, :, block.slots], v[:, :, block.slots]
-            bias, causal = block.bias(q), block.kind == "causal"
-            if block.kind in ("boosted", "capped"):
-                score = _gain(call, piece, block), call.scale, call.softcap
-                result, _ = dense.forward(own_q, [own_k], [own_v], bias, *score)
-            elif lse is not None and q.is_cpu:
-                result, piece.of_queries(lse)[:, :, block.rows] = _flash(
-                    own_q, own_k, own_v, is_causal=causal, attn_mask=bias, scale=call.scale
+            own_q, causal = q[:, :, block.rows], block.kind == "causal"
+            own_k, own_v = (x[:, :, block.slots] for x in (wide if block.written_out else (k, v)))
+            own_lse = None if lse is None else piece.of_queries(lse)[:, :, block.rows]
+            if block.written_out:
+                scoring = _scoring(call, piece, block, own_k)
+                result, _ = dense.forward(own_q, [own_k], [own_v], scoring, own_lse)
+            elif own_lse is not None and q.is_cpu:
+                result, own_lse[:] = _flash(
+                    own_q, own_k, own_v, is_causal=causal, attn_mask=block.mask(q), scale=call.scale
                 )
             else:
                 result = scaled_dot_product_attention(
-                    own_q, own_k, own_v, bias, is_causal=causal, scale=call.scale, enable_gqa=True
+                    own_q, own_k, own_v, block.mask(q), 0, causal, scale=call.scale, enable_gqa=True
                 )
             _unsort(target, result, query_order, block.rows)
     return out
 
 
-def backward(call: Call, out: Tensor, lse: Tensor, d_out: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the gradients of the rotated q, the rotated k, and v."""
-    dq, dk, dv = torch.zeros_like(call.q), torch.empty_like(call.k), torch.empty_like(call.v)
-    fused = call.q.is_cpu and bool(lse.abs().max() < _LARGEST_LSE)
-    for piece, work, query_order, key_order in _schedule(call, fused):
-        # In float32, because the CPU kernel would sum 16-bit gradients in 16 bits.
-        q, k, v = rotated_inputs(call, piece, lse.dtype)
-        q, k, v = _sort(q, query_order), _sort(k, key_order), _sort(v, key_order)
-        own_out, own_d_out = (
-            _sort(piece.of_queries(x), query_order).to(lse.dtype) for x in (out, d_out)
-        )
-        unrounded = q, k
-        if call.cos is not None:  # as the forward pass had them, whose `lse` must fit
-            q, k = (x.to(call.q.dtype).to(lse.dtype) for x in unrounded)
-        own_dk, own_dv = torch.zeros_like(k), torch.zeros_like(v)
-        for block in work:
-            rows, slots, bias = block.rows, block.slots, block.bias(q)
-            written_out = block.kind in ("boosted", "capped") or not fused
-            # Rounding would move some scores across zero, where the boost's slope jumps.
-            own_q, own_k = unrounded if written_out else (q, k)
-            inputs = own_d_out[:, :, rows], own_q[:, :, rows], own_k[:, :, slots], v[:, :, slots]
-            if written_out:
-                score = _gain(call, piece, block), call.scale, call.softcap
-                parts = dense.backward(*inputs, bias, *score)
-            else:
-                saved = own_out[:, :, rows], piece.of_queries(lse)[:, :, rows]
-                causal = block.kind == "causal"
-                parts = _flash_backward(
-                    *inputs, *saved, 0.0, causal, attn_mask=bias, scale=call.scale
-                )
-            _unsort(piece.of_queries(dq), parts[0], query_order, rows)
-            own_dk[:, :, slots] += parts[1]
-            own_dv[:, :, slots] += parts[2]
-        _unsort(piece.of_keys(dk), own_dk, key_order, slice(None))
-        _unsort(piece.of_keys(dv), own_dv, key_order, slice(None))
-    return dq, dk, dv
+def backward(call: Call, given: Backward) -> list[Tensor]:
+    q, k, v, lse = call.q, call.k, call.v, given.saved
+    d_inputs = [torch.zeros_like(q), torch.empty_like(k), torch.empty_like(v)]
+    d_tables = lse.new_zeros(*q.shape[:2], 2, k.shape[2]) if given.to_tables else None  # by slot
+    fused = q.is_cpu and given.d_lse is None and bool(lse.abs().max() < _LARGEST_LSE)
+    for work in _schedule(call, fused):
+        _backward(call, given, work, d_inputs, d_tables)
+    gradients = d_inputs if given.to_inputs else []
+    if d_tables is not None and call.plan.labels is not None:
+        gradients.append(collect(d_tables, call.plan.labels[:, : k.shape[2]], call.n_segments))
+    return gradients
 
 
-def _schedule(
-    call: Call, fused: bool = True
-) -> Iterator[tuple[Piece, list[Block], Tensor | None, Tensor | None]]:
-    """Each piece with its blocks, query order and key order. Like batch entries go together."""
+def _backward(
+    call: Call, given: Backward, work: _Work, d_inputs: list[Tensor], d_tables: Tensor | None
+) -> None:
+    """Fill one piece of `d_inputs` and `d_tables`."""
+    (piece, _, query_order, key_order), wide = work, given.saved.dtype
+    # In float32, because the CPU kernel would sum 16-bit gradients in 16 bits.
+    q, k, v = rotated_inputs(call, piece, wide)
+    q, k, v = _sort(q, query_order), _sort(k, key_order), _sort(v, key_order)
+    out, d_out = (
+        _sort(piece.of_queries(x), query_order).to(wide) for x in (given.out, given.d_out)
+    )
+    # Rounding after RoPE would move some scores across zero, where the boost's slope jumps. But the
+    # fused kernel needs q and k as the forward pass had them, to fit its log-sum-exp.
+    unrounded = q, k
+    if call.cos is not None:
+        q, k = (x.to(call.q.dtype).to(wide) for x in unrounded)
+    dk, dv = torch.zeros_like(k), torch.zeros_like(v)
+    for block in work.blocks:
+        rows, slots, boosted = block.rows, block.slots, block.kind == "boosted"
+        if not (boosted or given.to_inputs):
+            continue
+        own_q, own_k = unrounded if block.written_out else (q, k)
+        inputs = d_out[:, :, rows], own_q[:, :, rows], own_k[:, :, slots], v[:, :, slots]
+        if block.written_out:
+            d_lse = None if given.d_lse is None else piece.of_queries(given.d_lse)[:, :, rows]
+            own = None if d_tables is None else piece.of_queries(d_tables)[..., slots]
+            scoring = _scoring(call, piece, block, k)
+            parts = dense.backward(
+                *inputs, scoring, d_lse, own if boosted else None, given.to_inputs
+            )
+        else:
+            saved = out[:, :, rows], piece.of_queries(given.saved)[:, :, rows]
+            causal = block.kind == "causal"
+            parts = _flash_backward(
+                *inputs, *saved, 0.0, causal, attn_mask=block.mask(q), scale=call.scale
+            )
+        if given.to_inputs:
+            _unsort(piece.of_queries(d_inputs[0]), parts[0], query_order, rows)
+            dk[:, :, slots].add_(parts[1])
+            dv[:, :, slots].add_(parts[2])
+    if given.to_inputs:
+        _unsort(piece.of_keys(d_inputs[1]), dk, key_order, slice(None))
+        _unsort(piece.of_keys(d_inputs[2]), dv, key_order, slice(None))
+
+
+def _schedule(call: Call, fused: bool) -> Iterator[_Work]:
+    """Batch entries with the same plan go together."""
     plan, (batch, heads, n_queries, dim) = call.plan, call.q.shape
     _, kv_heads, n_keys, _ = call.k.shape
     tables = [t.cpu().numpy() for t in plan[:3] if t is not None]
     limit = _PIECE // (max(heads // kv_heads * n_queries, n_keys) * dim)
     for _, run in itertools.groupby(range(batch), lambda b: [t[b].tobytes() for t in tables]):
         first, *rest = run
-        boost, cap = call.gains is not None, call.softcap is not None
-        work = list(blocks(tables[0][first], boost, cap, causal=fused))
+        work = list(blocks(tables[0][first], call.n_segments > 0, fused and call.softcap is None))
         query_order = None if plan.query_order is None else plan.query_order[first].long()
         key_order = None if plan.key_order is None else plan.key_order[first, :n_keys].long()
         for piece in pieces(call, range(first, first + 1 + len(rest)), limit):
-            yield piece, work, query_order, key_order
+            yield _Work(piece, work, query_order, key_order)
 
 
-def _gain(call: Call, piece: Piece, block: Block) -> Tensor | None:
-    if block.kind != "boosted" or call.gains is None or call.plan.labels is None:
-        return None
-    gains = call.gains if call.gains.ndim == 1 else call.gains[piece.batch]
-    return dense.slot_gains(gains, call.plan.labels[piece.batch, block.slots])[:, None, None]
+def _scoring(call: Call, piece: Piece, block: Block, like: Tensor) -> dense.Scoring:
+    gain = bias = None
+    if block.kind == "boosted" and call.plan.labels is not None:
+        labels = call.plan.labels[piece.batch, None, None, block.slots].long()
+        gain, bias = (spread(piece.of_table(t), labels) for t in (call.gains, call.biases))
+    return dense.Scoring(call.scale, call.softcap, gain, bias, block.mask(like))
 
 
 def _sort(x: Tensor, order: Tensor | None) -> Tensor:
