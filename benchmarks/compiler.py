@@ -97,6 +97,7 @@ def run_once(problem: Problem) -> None:
     q, k, v = (x.detach().requires_grad_(training) for x in (problem.q, problem.k, problem.v))
     out = problem.attend(q, k, v, "triton")
     if training:
+        out = out[0] if isinstance(out, tuple) else out
         torch.autograd.grad(out, q, torch.empty_like(out))
 
 

@@ -147,8 +147,10 @@ class Tuner:
         layers = workload.layers(0 if self.quick else COLD_BYTES)
         jobs = [as_job(layer, ours(layer, "triton")) for layer in layers]
         job = in_turns(jobs, itertools.cycle(range(len(jobs))))
-        gpu = self.device.type == "cuda"
-        return timing.graph_seconds(job) if gpu else timing.seconds(job, self.device)
+        if self.device.type == "cuda":
+            return timing.graph_seconds(job)  # which warms up by itself
+        job()  # the first call plans, and has the interpreter rewrite the kernel
+        return timing.seconds(job, self.device)
 
     def _passes(self, candidate: Candidate, problems: Sequence[Problem]) -> bool:
         try:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.support.devices import DEVICE, each_backend, each_dtype, needs_triton
-from tests.support.parity import make_qkv, two_segments
+from tests.support.parity import learned, make_qkv, tensor, two_segments
 from tvai_mca import __version__, ops, testing
 from tvai_mca.cli import main
 from tvai_mca.testing import problems
@@ -18,8 +18,13 @@ SMALL = ["--batch", "3", "--heads", "6", "--kv-heads", "2", "--head-dim", "24", 
 @pytest.fixture
 def spoil(monkeypatch):
     """Pass every call through a function on its way to the backend."""
-    attend = ops.attend
-    return lambda change: monkeypatch.setattr(ops, "attend", lambda c, b: attend(change(c), b))
+
+    def install(change):
+        for name in ("attend", "attend_with_lse"):
+            stock = getattr(ops, name)
+            monkeypatch.setattr(ops, name, lambda c, b, stock=stock: stock(change(c), b))
+
+    return install
 
 
 @each_dtype
@@ -30,6 +35,27 @@ def test_the_rule_follows_the_size_of_the_values(spoil, dtype, size):
     spoil(lambda call: call._replace(gains=call.gains * 0.8))
     with pytest.raises(AssertionError, match="output: error"):
         testing.assert_parity(q, k, v * size, *arguments)
+
+
+@each_dtype
+@pytest.mark.parametrize("name", ["gains", "biases"])
+def test_the_rule_holds_a_tables_gradient(spoil, dtype, name):
+    def steeper(call):
+        table = getattr(call, name)
+        return call._replace(**{name: table.detach() + 1.2 * (table - table.detach())})
+
+    qkv, (layout, _) = make_qkv(40, 40, dtype=dtype), two_segments(40, boost_from=tensor([0]))
+    spoil(steeper)
+    with pytest.raises(AssertionError, match=rf"^d{name}: error[^;]*$"):
+        testing.assert_parity(*qkv, layout, **learned(1, 2, 2), grad=True)
+
+
+def test_only_minus_infinity_matches_minus_infinity():
+    exact = torch.tensor([1.0, -torch.inf], dtype=torch.float64)
+    testing.assert_close(exact.float(), exact)
+    for wrong in ([1.0, -3e38], [-torch.inf, -torch.inf], [1.1, -torch.inf], [1.0, torch.inf]):
+        with pytest.raises(AssertionError):
+            testing.assert_close(torch.tensor(wrong), exact)
 
 
 def test_the_rule_by_hand():
@@ -49,7 +75,7 @@ def test_the_rule_by_hand():
 def test_a_problem_with_every_feature(backend, kind):
     problem = Problem(kind, FEATURES, Shape(3, 2, 1, 16, 50), torch.device(DEVICE), torch.float16)
     parities = problem.check(backend)
-    assert len(parities) == (4 if kind == "training" else 1)
+    assert len(parities) == {"training": 7, "prefill": 2}.get(kind, 1)
     assert all(parity.passed and parity.error > 0 for parity in parities), parities
 
 
@@ -58,7 +84,8 @@ def test_check_passes_at_any_length(capsys, length):
     assert main(["check", *SMALL, "--length", str(length), "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert (report["passed"], report["versions"]["tvai-mca"]) == (True, __version__)
-    assert {row["result"] for row in report["cases"]} == {"output", "dq", "dk", "dv"}
+    results = {row["result"] for row in report["cases"]}
+    assert results == {"output", "lse", "dq", "dk", "dv", "dgains", "dbiases"}
     for row in report["cases"]:
         assert row["error"] <= row["allowed"]
         assert tuple(row["shape"].values()) == (3, 6, 2, 24, length)
@@ -69,19 +96,20 @@ def test_check_on_the_kernels(capsys, tmp_path):
     arguments = "--heads 2 --head-dim 16 --length 40 --dtype bf16 --backend triton --json"
     assert main(["check", *arguments.split(), str(tmp_path / "check.json")]) == 0
     assert "bfloat16 on the triton backend" in capsys.readouterr().out
-    assert len(json.loads((tmp_path / "check.json").read_bytes())["cases"]) == 13
+    assert len(json.loads((tmp_path / "check.json").read_bytes())["cases"]) == 18
 
 
 @pytest.mark.parametrize(
     ("change", "missed"),
     [
-        (lambda call: call._replace(gains=None), 7),
+        (lambda call: call._replace(gains=None), 8),
+        (lambda call: call._replace(biases=None if call.biases is None else -call.biases), 2),
         (lambda call: call._replace(sin=None if call.sin is None else -call.sin), 2),
         (lambda call: call._replace(tail_v=call.tail_k), 1),
-        (lambda call: call._replace(v=call.v * torch.nan), 7),
-        (lambda call: 1 / 0, 7),
+        (lambda call: call._replace(v=call.v * torch.nan), 8),
+        (lambda call: 1 / 0, 8),
     ],
-    ids=["boost", "rope", "tail", "nan", "crash"],
+    ids=["boost", "biases", "rope", "tail", "nan", "crash"],
 )
 def test_check_fails_in_the_cases_that_a_fault_touches(capsys, monkeypatch, spoil, change, missed):
     monkeypatch.setattr(problems, "_MOST_SCORES", 5000)  # so that it holds five rows

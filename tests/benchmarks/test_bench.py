@@ -69,7 +69,7 @@ def test_bench_on_a_given_shape_writes_resumes_and_refuses_another_setup(capsys,
 
     twin, prefill = bench("--length 30 --suites twin prefill")
     (case,) = twin["cases"].values()
-    assert case["contenders"].keys() == {"ours", "eager"}
+    assert case["contenders"].keys() == {"ours", "eager", "sdpa + eager"}
     assert case["work"] == {"bytes": 2 * 4 * 16 * (30 + 8) * (4 if DEVICE == "cpu" else 2)}
     (more,) = bench("--length 30 40 --suites twin --resume")
     assert list(more["cases"]) == ["1×30, 4/4 heads of 16", "1×40, 4/4 heads of 16"]

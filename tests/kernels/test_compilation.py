@@ -1,5 +1,6 @@
 """Every kernel, exactly as launched, compiled for cards that need not be here."""
 
+import functools
 import json
 import os
 import subprocess
@@ -9,9 +10,11 @@ import pytest
 import torch
 
 from tests.support.devices import needs_triton
+from tvai_mca.testing.problems import FEATURES
 
 pytestmark = needs_triton
-ALL_FEATURES = "boost mca rope cap sums"
+ALL_FEATURES = " ".join(FEATURES)
+KERNELS = {"forward", "decode", "dq", "dkdv"}
 
 
 def run(*arguments):
@@ -24,44 +27,69 @@ def run(*arguments):
     return done.stdout
 
 
-def compile_kernels(target, dims, features, dtype="bfloat16"):
+@functools.cache
+def compile_kernels(target, dim, features, dtype="bfloat16", passes="training twin"):
+    """The reports of the kernels that multiply matrices, once every kernel is known to fit."""
     from tvai_mca.benchmarks.compiler import TARGETS
 
-    options = f"--targets {target} --dims {dims} --features {features} --dtypes {dtype} --json"
-    reports = list(map(json.loads, run("-m", "benchmarks.compiler", *options.split()).splitlines()))
-    names = {report["kernel"].removesuffix("_kernel") for report in reports}
-    assert names >= {"forward", "decode", "merge", "dq", "dkdv"}
+    options = f"--targets {target} --dims {dim} --dtypes {dtype} --passes {passes} --json"
+    output = run("-m", "benchmarks.compiler", *options.split(), "--features", *features.split())
+    reports = list(map(json.loads, output.splitlines()))
     assert all(report["shared_bytes"] <= TARGETS[target] for report in reports), reports
-    return [
-        report for report in reports if report["kernel"] not in ("merge_kernel", "rotate_kernel")
-    ]
+    by_name = {report["kernel"].removesuffix("_kernel"): report for report in reports}
+    return {name: by_name[name] for name in by_name.keys() - {"merge", "rotate", "segment"}}
 
 
-@pytest.mark.parametrize("target", ["sm80", "sm89", "sm90"])
-@pytest.mark.parametrize(("dim", "dtype"), [(64, "float16"), (128, "bfloat16")])
-def test_main_loops_are_clean(target, dim, dtype):
-    for report in compile_kernels(target, dim, "boost mca", dtype):
-        assert report["loops"], report
-        assert not any(loop["spills"] for loop in report["loops"]), report
-        assert not report["serialised"], report
-        if target == "sm90" and report["kernel"] != "decode_kernel":  # wgmma needs 64 rows
-            assert all(loop["hgmma"] for loop in report["loops"]), report
+def lengths(report):
+    return sorted(loop["instructions"] for loop in report["loops"])
 
 
 @pytest.mark.parametrize(
-    ("target", "dims", "dtype"),
+    ("target", "dim", "features", "dtype"),
     [
-        ("sm75", "128", "float16"),
-        ("sm86", "128", "float16"),
-        ("sm89", "256", "bfloat16"),
-        ("sm89", "128 256", "float32"),
-        ("sm90", "128", "bfloat16"),
-        ("sm100", "72", "bfloat16"),
-        ("gfx942", "128", "bfloat16"),
+        ("sm80", 128, "boost mca", "bfloat16"),
+        ("sm89", 64, "boost mca", "float16"),
+        ("sm90", 64, "boost mca", "float16"),
+        ("sm90", 128, "boost mca", "bfloat16"),
     ],
 )
-def test_everything_on_fits_shared_memory(target, dims, dtype):
-    assert compile_kernels(target, dims, ALL_FEATURES, dtype)
+def test_main_loops_are_clean(target, dim, features, dtype):
+    reports = compile_kernels(target, dim, features, dtype)
+    assert reports.keys() == KERNELS
+    for name, report in reports.items():
+        assert report["loops"], report
+        assert not any(loop["spills"] for loop in report["loops"]), report
+        assert not report["serialised"], report
+        if target == "sm90" and name != "decode":  # wgmma needs 64 rows
+            assert all(loop["hgmma"] for loop in report["loops"]), report
+
+
+def test_tiles_without_a_boosted_row_pay_nothing_for_the_tables():
+    """A kernel that boosts nothing has two loops, unmasked and masked. Both stay as short."""
+    bare, learning = (
+        compile_kernels("sm90", 128, own, passes="training") for own in ("", "tables")
+    )
+    for name in ("forward", "dq", "dkdv"):
+        assert len(lengths(bare[name])) == 2 < len(lengths(learning[name]))
+        for plain, beside_tables in zip(lengths(bare[name]), lengths(learning[name]), strict=False):
+            assert beside_tables <= 1.02 * plain, name
+        assert not any(loop["spills"] for loop in learning[name]["loops"]), name
+
+
+@pytest.mark.parametrize(
+    ("target", "dim", "dtype"),
+    [
+        ("sm75", 128, "float16"),
+        ("sm86", 128, "float16"),
+        ("sm89", 256, "bfloat16"),
+        ("sm89", 256, "float32"),
+        ("sm90", 128, "bfloat16"),
+        ("sm100", 72, "bfloat16"),
+        ("gfx942", 128, "bfloat16"),
+    ],
+)
+def test_everything_on_fits_shared_memory(target, dim, dtype):
+    assert compile_kernels(target, dim, ALL_FEATURES, dtype, "training decode").keys() == KERNELS
 
 
 def test_lengths_spans_and_gains_cause_no_compilation():

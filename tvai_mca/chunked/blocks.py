@@ -12,7 +12,8 @@ from tvai_mca.plan import BOOSTED, START, STOP
 
 # From 192 rows on, PyTorch's CPU kernel uses wider matrix products.
 _MASKED_ROWS = 192
-_DENSE_ROWS = 64
+# Scores that are written out should stay in a CPU's cache. A GPU wants fewer, larger calls.
+_CPU_DENSE_ROWS, _GPU_DENSE_ROWS = 32, 192
 
 Kind = Literal["causal", "masked", "dense", "boosted"]
 
@@ -49,12 +50,13 @@ class Block(NamedTuple):
         return mask
 
 
-def blocks(planes: np.ndarray, boost: bool, fused: bool) -> Iterator[Block]:
+def blocks(planes: np.ndarray, boost: bool, fused: bool, cpu: bool) -> Iterator[Block]:
     """Cover the rows of `planes`, (PLANES, Lq), that see any key.
 
     `fused` says whether a fused kernel can take the rows that are not boosted.
     """
     start, stop = planes[START], planes[STOP]
+    dense_rows = _CPU_DENSE_ROWS if cpu else _GPU_DENSE_ROWS
     kinds = (start < stop) * (1 + boost * planes[BOOSTED])  # 0: blind, 1: plain, 2: boosted
 
     def block(kind: Kind, first: int, last: int) -> Block:
@@ -66,8 +68,8 @@ def blocks(planes: np.ndarray, boost: bool, fused: bool) -> Iterator[Block]:
     for first, last in itertools.pairwise([0, *changes, len(kinds)]):
         if kinds[first] == 2 or (kinds[first] == 1 and not fused):
             kind: Kind = "boosted" if kinds[first] == 2 else "dense"
-            for row in range(first, last, _DENSE_ROWS):
-                yield block(kind, row, min(row + _DENSE_ROWS, last))
+            for row in range(first, last, dense_rows):
+                yield block(kind, row, min(row + dense_rows, last))
         elif kinds[first] == 1:
             steps = start[first] + np.arange(1, last - first + 1)
             on_stairs = (start[first:last] == start[first]) & (stop[first:last] == steps)

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from tvai_mca.chunked import dense
-from tvai_mca.chunked.pieces import Piece, pieces, rotated_inputs
-from tvai_mca.chunked.segments import spread
+from tvai_mca.chunked.pieces import WHOLE, Piece, pieces, rotated_inputs
+from tvai_mca.chunked.segments import Labels
 from tvai_mca.plan import BOOSTED, FORK, START, STOP, Call, Plan
 
 # Keys are widened or rotated this many elements at a time, which a CPU's cache can hold.
@@ -23,7 +23,7 @@ class _Columns(NamedTuple):
     n_keys: int
     n_tail: int
     mask: Tensor | None  # (B, 1, Lq, columns)
-    labels: Tensor | None  # (B, 1, Lq, columns); 0 in rows that are not boosted
+    labels: Labels | None  # (B, 1, Lq, columns); 0 in rows that are not boosted
     blind: Tensor | None  # (B, 1, Lq, 1)
     unseen: Tensor | None  # (B, 1, n_keys, 1): keys that no row sees
 
@@ -46,46 +46,44 @@ def forward(call: Call, sums: Tensor | None) -> Tensor:
 
 
 def _decode(call: Call, columns: _Columns, sums: Tensor | None, zeroed: Tensor | None) -> Tensor:
-    q, (batch, kv_heads, _, dim) = call.q, call.k.shape
-    copies = q.element_size() < 4 or call.cos is not None or zeroed is not None
-    limit = _PIECE // ((columns.n_keys + columns.n_tail) * dim) if copies else batch * kv_heads
-    out = torch.empty_like(q)
-    for piece in pieces(call, range(batch), limit):
-        piece.of_queries(out).copy_(_attend(call, columns, piece, sums, zeroed))
-    return out if columns.blind is None else out.masked_fill_(columns.blind, 0)
-
-
-def _attend(
-    call: Call, columns: _Columns, piece: Piece, sums: Tensor | None, zeroed: Tensor | None
-) -> Tensor:
     _, n_keys, n_tail, mask, labels, blind, _ = columns
-    q, k, v = rotated_inputs(call, piece)
-    if n_keys < k.shape[2]:
-        k, v = k.narrow(2, 0, n_keys), v.narrow(2, 0, n_keys)
-    if zeroed is not None:
-        k, v = (x.masked_fill(piece.of_entries(zeroed), 0) for x in (k, v))
-    mask = None if mask is None else piece.of_entries(mask)
+    batch, kv_heads, room, dim = call.k.shape
     gain = bias = None
     if labels is not None:
-        labels = piece.of_entries(labels)
-        gain = spread(piece.of_table(call.gains), labels)
-        bias = spread(piece.of_table(call.biases), labels)
-
+        gain, bias = labels.spread(call.gains), labels.spread(call.biases)
     # PyTorch's fused kernel is the faster one in float32 only, and has no boost, cap or tail.
-    plain = gain is None and bias is None and call.softcap is None and not n_tail
-    if plain and q.dtype == torch.float32 and sums is None and blind is None:
-        return scaled_dot_product_attention(q, k, v, mask, scale=call.scale, enable_gqa=True)
+    fused = gain is None and bias is None and call.softcap is None and not n_tail
+    fused = fused and call.q.dtype == torch.float32 and sums is None and blind is None
 
-    keys, values = [k], [v]
-    if call.tail_k is not None and call.tail_v is not None:
-        keys.append(piece.of_keys(call.tail_k).narrow(2, 0, n_tail))
-        values.append(piece.of_keys(call.tail_v).narrow(2, 0, n_tail))
-    scoring = dense.Scoring(call.scale, call.softcap, gain, bias, mask)
-    out, weights = dense.forward(q, keys, values, scoring)
-    if sums is not None and labels is not None:
-        weights = weights.view(*q.shape[:3], -1).float()
-        piece.of_queries(sums).zero_().scatter_add_(3, labels.expand_as(weights), weights)
-    return out
+    def attend(piece: Piece) -> Tensor:
+        q, k, v = rotated_inputs(call, piece)
+        if n_keys < room:
+            k, v = k.narrow(2, 0, n_keys), v.narrow(2, 0, n_keys)
+        if zeroed is not None:
+            k, v = (x.masked_fill(piece.of_entries(zeroed), 0) for x in (k, v))
+        scoring = dense.Scoring(call.scale, call.softcap, *piece.of_scores(gain, bias, mask))
+        if fused:
+            return sdpa(q, k, v, scoring.mask, scale=call.scale, enable_gqa=True)
+        keys, values = [k], [v]
+        if call.tail_k is not None and call.tail_v is not None:
+            keys.append(piece.of_keys(call.tail_k).narrow(2, 0, n_tail))
+            values.append(piece.of_keys(call.tail_v).narrow(2, 0, n_tail))
+        result, weights = dense.forward(q, keys, values, scoring)
+        if sums is not None and labels is not None:
+            weights = weights.view(*q.shape[:3], -1).float()
+            index = piece.of_entries(labels.index).expand_as(weights)
+            piece.of_queries(sums).zero_().scatter_add_(3, index, weights)
+        return result
+
+    copies = call.q.element_size() < 4 or call.cos is not None or zeroed is not None
+    limit = _PIECE // ((n_keys + n_tail) * dim) if copies else batch * kv_heads
+    if limit >= batch * kv_heads and call.q.is_contiguous():  # the result is laid out as q is
+        out = attend(WHOLE).to(call.q.dtype).contiguous()
+    else:
+        out = torch.empty_like(call.q)
+        for piece in pieces(call, range(batch), limit):
+            piece.of_queries(out).copy_(attend(piece))
+    return out if blind is None else out.masked_fill_(blind, 0)
 
 
 def _by_key(plan: Plan) -> _Columns:
@@ -105,7 +103,7 @@ def _by_key(plan: Plan) -> _Columns:
     labels = None
     if plan.labels is not None:
         slots = torch.cat([slots, tail.clamp(max=plan.labels.shape[1] - 1)], dim=1)
-        labels = (boosted * plan.labels.gather(1, slots)[:, None]).long()[:, None]
+        labels = Labels((boosted * plan.labels.gather(1, slots)[:, None])[:, None])
     blind, unseen = (start >= stop)[:, None], ~sees_keys.any(dim=1)[:, None, :, None]
     return _Columns(
         plan, n_keys, n_tail, mask, labels, *(x if x.any() else None for x in (blind, unseen))

@@ -1,13 +1,13 @@
 """Cutting a call along batch entries and heads, to bound the size of temporary copies."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from tvai_mca.chunked.rope import rotate
-from tvai_mca.plan import Call, by_head
+from tvai_mca.plan import Call
 
 
 class Piece(NamedTuple):
@@ -18,32 +18,31 @@ class Piece(NamedTuple):
     kv_heads: slice
 
     def of_entries(self, x: Tensor) -> Tensor:
-        return x if self is _WHOLE else x[self.batch]
+        return x if self is WHOLE else x[self.batch]
 
     def of_queries(self, x: Tensor) -> Tensor:
-        return x if self is _WHOLE else x[self.batch, self.heads]
+        return x if self is WHOLE else x[self.batch, self.heads]
 
     def of_keys(self, x: Tensor) -> Tensor:
-        return x if self is _WHOLE else x[self.batch, self.kv_heads]
+        return x if self is WHOLE else x[self.batch, self.kv_heads]
 
-    def of_table(self, table: Tensor | None) -> Tensor | None:
-        """The piece's part of a `Call`'s gains or biases."""
-        if table is None or self is _WHOLE:
-            return table
-        table = by_head(table)
-        table = table if len(table) == 1 else table[self.batch]
-        return table if table.shape[1] == 1 else table[:, self.heads]
+    def of_scores(self, *terms: Tensor | None) -> Sequence[Tensor | None]:
+        """The piece's part of tensors whose first two axes broadcast to (B, H)."""
+        if self is WHOLE:
+            return terms
+        parts = (x if x is None or len(x) == 1 else x[self.batch] for x in terms)
+        return [x if x is None or x.shape[1] == 1 else x[:, self.heads] for x in parts]
 
 
 # In a small decode step, slicing costs as much as the arithmetic.
-_WHOLE = Piece(slice(None), slice(None), slice(None))
+WHOLE = Piece(slice(None), slice(None), slice(None))
 
 
 def pieces(call: Call, entries: range, limit: int) -> Iterator[Piece]:
     """Cover these batch entries with pieces of at most `limit` key heads in all, or of one."""
     n_all, kv_heads, _, _ = call.k.shape
     if len(entries) == n_all and n_all * kv_heads <= limit:
-        yield _WHOLE
+        yield WHOLE
         return
     group = call.q.shape[1] // kv_heads
     n_entries, n_heads = max(1, limit // kv_heads), max(1, min(limit, kv_heads))

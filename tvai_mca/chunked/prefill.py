@@ -11,8 +11,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from tvai_mca.chunked import dense
 from tvai_mca.chunked.blocks import Block, blocks
 from tvai_mca.chunked.pieces import Piece, pieces, rotated_inputs
-from tvai_mca.chunked.segments import collect, spread
-from tvai_mca.plan import Backward, Call
+from tvai_mca.chunked.segments import Labels
+from tvai_mca.plan import Backward, Call, by_head
 
 # The elements of q in one piece, whose sorted copies and results are held at once.
 _PIECE = 2**22
@@ -75,7 +75,8 @@ def backward(call: Call, given: Backward) -> list[Tensor]:
         _backward(call, given, work, d_inputs, d_tables)
     gradients = d_inputs if given.to_inputs else []
     if d_tables is not None and call.plan.labels is not None:
-        gradients.append(collect(d_tables, call.plan.labels[:, : k.shape[2]], call.n_segments))
+        labels = Labels(call.plan.labels[:, None, None, : k.shape[2]])
+        gradients.append(labels.collect(d_tables, call.n_segments))
     return gradients
 
 
@@ -130,9 +131,10 @@ def _schedule(call: Call, fused: bool) -> Iterator[_Work]:
     _, kv_heads, n_keys, _ = call.k.shape
     tables = [t.cpu().numpy() for t in plan[:3] if t is not None]
     limit = _PIECE // (max(heads // kv_heads * n_queries, n_keys) * dim)
+    boost, fused = call.n_segments > 0, fused and call.softcap is None
     for _, run in itertools.groupby(range(batch), lambda b: [t[b].tobytes() for t in tables]):
         first, *rest = run
-        work = list(blocks(tables[0][first], call.n_segments > 0, fused and call.softcap is None))
+        work = list(blocks(tables[0][first], boost, fused, call.q.is_cpu))
         query_order = None if plan.query_order is None else plan.query_order[first].long()
         key_order = None if plan.key_order is None else plan.key_order[first, :n_keys].long()
         for piece in pieces(call, range(first, first + 1 + len(rest)), limit):
@@ -142,8 +144,9 @@ def _schedule(call: Call, fused: bool) -> Iterator[_Work]:
 def _scoring(call: Call, piece: Piece, block: Block, like: Tensor) -> dense.Scoring:
     gain = bias = None
     if block.kind == "boosted" and call.plan.labels is not None:
-        labels = call.plan.labels[piece.batch, None, None, block.slots].long()
-        gain, bias = (spread(piece.of_table(t), labels) for t in (call.gains, call.biases))
+        labels = Labels(call.plan.labels[piece.batch, None, None, block.slots])
+        tables = (None if table is None else by_head(table) for table in (call.gains, call.biases))
+        gain, bias = map(labels.spread, piece.of_scores(*tables))
     return dense.Scoring(call.scale, call.softcap, gain, bias, block.mask(like))
 
 

@@ -1,31 +1,51 @@
-"""From a value for each segment to a value for each key, and back. Label 0 is in no segment."""
+"""From a value for each segment to a value for each key, and back."""
 
 import torch
 from torch import Tensor
 
 from tvai_mca.plan import by_head
 
-_SEGMENTS_AT_ONCE = 64
+# Up to this many segments, their one-hot form is small, and one product with it beats a gather.
+_FEW = 16
 
 
-def spread(table: Tensor | None, labels: Tensor) -> Tensor | None:
-    """Look up int64 `labels`, (B, 1, rows, keys), in a `Call`'s table: (B, H or 1, rows, keys)."""
-    if table is None:
-        return None
-    padded = torch.constant_pad_nd(table, (1, 0))
-    if table.ndim == 1:
-        return padded.take(labels)
-    batch, _, n_rows, _ = labels.shape
-    padded = by_head(padded)[:, :, None].expand(batch, -1, n_rows, -1)
-    return padded.gather(3, labels.expand(-1, padded.shape[1], -1, -1))
+class Labels:
+    """Each key's segment, (B, 1, rows, keys), counted from 1; 0 if it has none."""
 
+    def __init__(self, labels: Tensor) -> None:
+        self.index = labels.long()
+        self._one_hots: dict[tuple[int, torch.dtype], Tensor] = {}
 
-def collect(per_key: Tensor, labels: Tensor, n_segments: int) -> Tensor:
-    """Sum (B, H, n, keys) by `labels`, (B, keys), into (B, H, n, S).
+    def spread(self, table: Tensor | None) -> Tensor | None:
+        """Look each key up in a `Call`'s gains or biases: (B, H or 1, rows, keys)."""
+        if table is None:
+            return None
+        table, (batch, _, n_rows, n_keys) = by_head(table), self.index.shape
+        entries, heads, count = table.shape
+        if entries < batch:
+            table = table.expand(batch, -1, -1)
+        if count > _FEW:
+            index = self.index.flatten(2).expand(-1, heads, -1)
+            values = torch.constant_pad_nd(table, (1, 0)).gather(2, index)
+        else:
+            if (kind := (count, table.dtype)) not in self._one_hots:
+                self._one_hots[kind] = self._one_hot(0, count, table.dtype)
+            values = table.bmm(self._one_hots[kind])
+        return values.view(batch, heads, n_rows, n_keys)
 
-    It multiplies by ones and zeros, since on a GPU `scatter_add` sums in no fixed order.
-    """
-    groups = torch.arange(1, n_segments + 1, device=labels.device).split(_SEGMENTS_AT_ONCE)
-    flat = per_key.flatten(1, 2)
-    sums = [flat.bmm((labels[..., None] == group).to(flat)) for group in groups]
-    return torch.cat(sums, dim=2).unflatten(1, per_key.shape[1:3])
+    def collect(self, per_key: Tensor, count: int) -> Tensor:
+        """Sum (B, H, n, keys) into `count` segments, (B, H, n, S), by labels with one row.
+
+        These are products too, because on a GPU `scatter_add` sums in no fixed order.
+        """
+        flat = per_key.flatten(1, 2)
+        sums = [
+            flat.bmm(self._one_hot(first, min(first + _FEW, count), flat.dtype).mT)
+            for first in range(0, count, _FEW)
+        ]
+        return torch.cat(sums, dim=2).unflatten(1, per_key.shape[1:3])
+
+    def _one_hot(self, first: int, stop: int, dtype: torch.dtype) -> Tensor:
+        """(B, stop - first, rows × keys): 1 where a key lies in one of these segments."""
+        labels = torch.arange(first + 1, stop + 1, device=self.index.device)
+        return (self.index.flatten(2) == labels[:, None]).to(dtype)

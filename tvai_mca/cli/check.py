@@ -20,10 +20,11 @@ Cases = Iterator[tuple[str, Callable[[], Sequence[Parity]]]]
 _CASES = {
     "forward": ("prefill", "boost", "padding"),
     "forward, MCA": ("prefill", "boost", "mca"),
-    "backward": ("training", "boost", "padding"),
+    "backward, per head": ("training", "tables", "padding", "window", "lse"),
     "backward, MCA, RoPE": ("training", "boost", "mca", "rope"),
     "decode": ("decode", "boost", "padding"),
     "decode, MCA, RoPE": ("decode", "boost", "mca", "rope"),
+    "decode, per head, cap": ("decode", "tables", "window", "cap", "lse"),
     "both branches": ("twin", "boost", "padding"),
 }
 _LINE = "{:<24}{:<11}{:>10}{:>10}  {}"

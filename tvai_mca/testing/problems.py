@@ -1,8 +1,9 @@
 """One layer's attention on a made-up prompt, at any shape: what we check, time and compile."""
 
+import functools
 import math
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,8 +18,10 @@ from tvai_mca.testing.parity import Parity, compare, upstream
 
 # "twin" is a decode step of both branches of contrast. "training" is a prefill and its gradients.
 PASSES = ("prefill", "training", "decode", "twin")
-# "cap" is a model's soft cap, and "sums" the lens's weight on each segment.
-FEATURES = ("boost", "mca", "rope", "padding", "cap", "sums")
+# "boost" is the papers': one gain for each segment, in the last row. "tables" is a gain and a bias
+# for each head, in the last few rows, with their gradients. "cap" is a model's soft cap, "lse" the
+# log-sum-exp, and "sums" the lens's weight on each segment.
+FEATURES = ("boost", "tables", "mca", "rope", "padding", "window", "cap", "lse", "sums")
 ALPHA, BETA = 0.93, 0.5
 
 # The most scores that the float64 reference writes out: 256 MiB.
@@ -82,39 +85,60 @@ class Problem:
             levels = system + grid_positions(side, side).flatten().to(device)
             self.positions[self.image] = levels
             self.positions[self.image.stop :] += levels.max() + 1 - self.image.stop
-        self.gains = torch.tensor([BETA, ALPHA], device=device) if "boost" in features else None
-        self.softcap = 5.0 if "cap" in features else None
+        self.tables: dict[str, Tensor] = {}
+        if "tables" in features:
+            for name in ("gains", "biases"):
+                table = torch.randn(1, heads, 2, device=device, generator=generator) / 2
+                self.tables[name] = table.requires_grad_(kind == "training")
+        elif "boost" in features:
+            self.tables["gains"] = torch.tensor([BETA, ALPHA], device=device)
         self.rotary = None
         if "rope" in features and kind != "twin" and dim > 1:  # a cache holds rotated keys
             speeds = 1e4 ** -torch.linspace(0, 1, dim // 2, device=device)
             angles = (self.positions[None, :, None] * speeds).repeat(1, 1, 2)
             self.rotary = angles.cos().to(dtype), angles.sin().to(dtype)
         self.layout = self.make_layout(batch)
-        self._call = None
-        if kind == "twin" or "cap" in features or "sums" in features:  # which only models ask for
-            self._call = self._inner_call()
+        inner = kind == "twin" or (self.decodes and "sums" in features)  # which only models ask for
+        self.options: dict[str, Any] = {
+            "rotary": self.rotary,
+            "window": length - length // 4 if "window" in features else None,
+            "softcap": 5.0 if "cap" in features else None,
+            "return_lse": "lse" in features and not inner,
+        }
+        self._call = self._inner_call() if inner else None
 
     def make_layout(self, batch: int) -> Layout:
         """Under "padding", the first entry alone is padded."""
         fields = {}
-        if "boost" in self.features:
+        if self.tables:
             bounds = [[self.image.start, self.image.stop], [self.image.stop, self.prompt]]
-            fields["segments"] = torch.tensor([bounds] * batch, device=self.device)
+            fields["segments"] = torch.tensor([bounds], device=self.device)
+        if "tables" in self.features and not self.decodes:
+            fields["boost_from"] = torch.tensor([max(0, self.prompt - 40)], device=self.device)
         if "mca" in self.features:
-            fields["positions"] = self.positions.expand(batch, -1)
+            fields["positions"] = self.positions[None]
         if "padding" in self.features:
             real = torch.ones(batch, self.shape.length, dtype=torch.bool, device=self.device)
             real[0, : self.image.start // 2] = False
             fields["key_mask"] = real
         return Layout(**fields)
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, backend: str | None = None) -> Tensor:
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, backend: str | None = None, **tables: Tensor
+    ) -> Any:
+        """What `attention` returns. `tables` stand in for the problem's own."""
+        tables = tables or self.tables
+        gains, biases = tables.get("gains"), tables.get("biases")
         if self._call is None:
-            return attention(q, k, v, self.layout, self.gains, self.rotary, backend=backend)
+            return attention(
+                q, k, v, self.layout, gains, backend=backend, biases=biases, **self.options
+            )
         tail_k, tail_v = self.tails or (None, None)
-        call = self._call._replace(q=q, k=k, v=v, tail_k=tail_k, tail_v=tail_v)
+        call = self._call._replace(
+            q=q, k=k, v=v, tail_k=tail_k, tail_v=tail_v, gains=gains, biases=biases
+        )
         backend = ops.choose_backend(backend, self.device)
-        if "sums" in self.features and self.decodes:
+        if "sums" in self.features:
             return ops.attend_with_sums(call, backend)[0]
         return ops.attend(call, backend)
 
@@ -131,25 +155,24 @@ class Problem:
         whole = self.q, self.k, self.v
         qkv = [x[entries] for x in whole]
 
-        def ours(*parts: Tensor) -> Tensor:
+        def ours(*parts: Tensor, **tables: Tensor) -> Any:
             q, k, v = (
                 x.clone().index_copy_(0, entries, p) for x, p in zip(whole, parts, strict=True)
             )
-            return self.attend(q, k, v, backend)[entries][:, :, rows]
+            result = self.attend(q, k, v, backend, **tables)
+            if isinstance(result, tuple):
+                return tuple(x[entries][:, :, rows] for x in result)
+            return result[entries][:, :, rows]
 
-        def eager(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        def eager(q: Tensor, k: Tensor, v: Tensor, **tables: Tensor) -> Any:
+            oracle = functools.partial(eager_attention, layout=layout, **self.options)
             if self.kind != "twin":
-                score = self.gains, self.rotary, None, self.softcap
-                return eager_attention(q, k, v, layout, *score, rows)
-            own_k, own_v = self.boosted_cache(k, v, entries)
-            plain = eager_attention(q[:, :, :1], k, v, layout, softcap=self.softcap)
-            boosted = eager_attention(
-                q[:, :, 1:], own_k, own_v, layout, self.gains, softcap=self.softcap
-            )
-            return torch.cat([plain, boosted], dim=2)
+                return oracle(q, k, v, rows=rows, **tables)
+            boosted = oracle(q[:, :, 1:], *self.boosted_cache(k, v, entries), **tables)
+            return torch.cat([oracle(q[:, :, :1], k, v), boosted], dim=2)
 
         d_out = upstream(qkv[0], qkv[1], self.rotary, rows) if self.kind == "training" else None
-        return compare(ours, eager, qkv, d_out)[1]
+        return compare(ours, eager, qkv, d_out, self.tables)[1]
 
     def boosted_cache(
         self, k: Tensor, v: Tensor, entries: Tensor | slice = slice(None)
@@ -160,13 +183,12 @@ class Problem:
 
     def _inner_call(self) -> Call:
         batch, _, _, dim, length = self.shape
-        plan = self.layout.plan(batch, 1 if self.decodes else length, length, self.q.device)
+        plan = self.layout.plan(batch, 1, length, self.q.device, self.options["window"])
         if self.kind == "twin":
             start, stop = plan.rows[:, START], plan.rows[:, STOP]
             boosted = torch.tensor([False, True], device=self.device)
             rows = make_rows(start, stop, boosted, stop.where(~boosted, self.fork))
             plan = plan._replace(rows=rows)
         cos, sin = self.rotary or (None, None)
-        return Call(
-            self.q, self.k, self.v, plan, dim**-0.5, self.gains, cos, sin, softcap=self.softcap
-        )
+        softcap = self.options["softcap"]
+        return Call(self.q, self.k, self.v, plan, dim**-0.5, None, cos, sin, softcap=softcap)
