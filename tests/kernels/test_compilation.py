@@ -65,15 +65,14 @@ def test_main_loops_are_clean(target, dim, features, dtype):
 
 
 def test_tiles_without_a_boosted_row_pay_nothing_for_the_tables():
-    """A kernel that boosts nothing has two loops, unmasked and masked. Both stay as short."""
-    bare, learning = (
-        compile_kernels("sm90", 128, own, passes="training") for own in ("", "tables")
-    )
+    """The two shortest loops take the plain tiles. The slack is for the assembler's padding."""
+    papers = compile_kernels("sm90", 128, "boost mca", "bfloat16")
+    learning = compile_kernels("sm90", 128, "tables mca", "bfloat16")
+    assert not any(loop["spills"] for report in learning.values() for loop in report["loops"])
     for name in ("forward", "dq", "dkdv"):
-        assert len(lengths(bare[name])) == 2 < len(lengths(learning[name]))
-        for plain, beside_tables in zip(lengths(bare[name]), lengths(learning[name]), strict=False):
-            assert beside_tables <= 1.02 * plain, name
-        assert not any(loop["spills"] for loop in learning[name]["loops"]), name
+        before, after = lengths(papers[name]), lengths(learning[name])
+        assert after[-1] > 1.05 * before[-1], name  # which shows that the tables are compiled in
+        assert all(after[i] <= 1.01 * before[i] for i in (0, 1)), (name, before, after)
 
 
 @pytest.mark.parametrize(
