@@ -43,15 +43,17 @@ class Candidate(NamedTuple):
         """Problems with every feature on.
 
         RoPE and MCA each change the pipeline, and not always to one that takes more shared memory,
-        so these go with and without them. Groups of 17 heads fill a decode step's larger tile.
+        so these go with and without them. Groups of 17 heads take a decode step's taller tile.
         """
-        heads = (17, 1) if self.kernel == "decode" else (4, 2)
-        shape = Shape(2, *heads, int(self.key.split()[2]), 300)
-        kind = {"forward": "prefill", "decode": "decode"}.get(self.kernel, "training")
+        shape = Shape(2, 4, 2, int(self.key.split()[2]), 300)
         unrotated = [feature for feature in FEATURES if feature != "rope"]
-        recipes = [(kind, FEATURES, shape), (kind.replace("decode", "twin"), unrotated, shape)]
+        if self.kernel == "decode":
+            tall = shape._replace(heads=17, kv_heads=1)
+            return [("decode", FEATURES, tall), *(("twin", unrotated, s) for s in (shape, tall))]
+        kind = "prefill" if self.kernel == "forward" else "training"
         in_order = [feature for feature in unrotated if feature != "mca"]
-        return recipes + [(kind, in_order, shape)] * self.tiles.tma
+        sets = [FEATURES, unrotated] + [in_order] * self.tiles.tma
+        return [(kind, features, shape) for features in sets]
 
 
 class Compiled(NamedTuple):

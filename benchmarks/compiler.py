@@ -148,6 +148,7 @@ def main() -> None:
     parser.add_argument("--dims", nargs="+", type=int, default=[64, 128])
     parser.add_argument("--passes", nargs="+", choices=(*PASSES, "plain"), default=PASSES)
     parser.add_argument("--features", nargs="*", choices=FEATURES, default=["boost"])
+    parser.add_argument("--group", type=int, default=4, help="query heads for each key head")
     parser.add_argument("--json", action="store_true", help="print one JSON object per kernel")
     options = parser.parse_args()
     for target, dtype, dim, name in itertools.product(
@@ -157,7 +158,7 @@ def main() -> None:
             if name == "plain":
                 launch_plain(getattr(torch, dtype), dim)
             else:
-                shape, cpu = Shape(1, 8, 2, dim, 640), torch.device("cpu")
+                shape, cpu = Shape(1, 2 * options.group, 2, dim, 640), torch.device("cpu")
                 run_once(Problem(name, options.features, shape, cpu, getattr(torch, dtype), True))
         for report in map(inspect, dict.fromkeys(kernels)):
             if options.json:

@@ -117,7 +117,9 @@ def _specify(
         tiles = tiles_of(card, card.key(kernel, dim))
         tiles = tiles._replace(tma=tiles.tma and allow_tma)
     if kernel == "decode":
-        tiles = tiles._replace(block_m=32 if many_rows and block_d <= 128 else 16)
+        tiles = tiles._replace(block_m=16)
+        if many_rows and block_d <= 128:  # no more scores, since each may stage a gain and a bias
+            tiles = tiles._replace(block_m=32, block_n=max(16, tiles.block_n // 2))
     # Under RoPE each stage holds more: cos, sin and the keys' other halves, or the backward rests.
     if rotary_dim and kernel in ("decode", "dq", "dkdv"):
         tiles = tiles._replace(block_n=max(16, tiles.block_n // 2), stages=min(tiles.stages, 2))

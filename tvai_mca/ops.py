@@ -231,7 +231,8 @@ def _differentiate(ctx: Any, d_out: Tensor, d_lse: Tensor, _: Tensor) -> tuple[T
         if getattr(needs, name):
             table, each = getattr(call, name), results[-1][:, :, index]
             gradients[name] = each.sum_to_size(by_head(table).shape).reshape_as(table)
-    return *_flatten(_unflatten([None] * len(flat))._replace(**gradients)), None, None, None
+    nothing = _unflatten([None] * len(flat))
+    return *_flatten(nothing._replace(**gradients)), None, None, None
 
 
 def _in_row_order(d_lse: Tensor, plan: Plan) -> Tensor:

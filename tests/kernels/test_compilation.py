@@ -28,12 +28,13 @@ def run(*arguments):
 
 
 @functools.cache
-def compile_kernels(target, dim, features, dtype="bfloat16", passes="training twin"):
+def compile_kernels(target, dim, features, dtype="bfloat16", passes="training twin", group=4):
     """The reports of the kernels that multiply matrices, once every kernel is known to fit."""
     from tvai_mca.benchmarks.compiler import TARGETS
 
-    options = f"--targets {target} --dims {dim} --dtypes {dtype} --passes {passes} --json"
-    output = run("-m", "benchmarks.compiler", *options.split(), "--features", *features.split())
+    options = f"--targets {target} --dims {dim} --dtypes {dtype} --passes {passes}"
+    options += f" --group {group} --features {features} --json"
+    output = run("-m", "benchmarks.compiler", *options.split())
     reports = list(map(json.loads, output.splitlines()))
     assert all(report["shared_bytes"] <= TARGETS[target] for report in reports), reports
     by_name = {report["kernel"].removesuffix("_kernel"): report for report in reports}
@@ -88,7 +89,12 @@ def test_tiles_without_a_boosted_row_pay_nothing_for_the_tables():
     ],
 )
 def test_everything_on_fits_shared_memory(target, dim, dtype):
-    assert compile_kernels(target, dim, ALL_FEATURES, dtype, "training decode").keys() == KERNELS
+    reports = compile_kernels(target, dim, ALL_FEATURES, dtype, "training decode twin")
+    assert reports.keys() == KERNELS
+
+
+def test_the_taller_decode_tile_fits_with_a_table_for_each_head():
+    assert compile_kernels("sm89", 128, ALL_FEATURES, passes="decode twin", group=17)
 
 
 def test_lengths_spans_and_gains_cause_no_compilation():

@@ -58,6 +58,14 @@ def test_any_two_shapes(backend, n_queries, grad, gains, biases):
 
 
 @each_backend
+def test_a_decode_tile_that_holds_many_heads(backend):
+    qkv = make_qkv(3, 150, heads=(14, 2), dtype=torch.bfloat16)
+    assert_parity(
+        backend, *qkv, two_segments(150, boost_from=tensor([148]))[0], **learned(1, 14, 2)
+    )
+
+
+@each_backend
 @pytest.mark.parametrize("name", ["gains", "biases"])
 @pytest.mark.parametrize("n_queries", [3, 40])
 def test_a_table_alone_may_require_a_gradient(backend, name, n_queries):
