@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.masking_utils import eager_mask
 
 NAME = "two_pass_eager"
@@ -20,7 +21,10 @@ NAME = "two_pass_eager"
 
 @dataclasses.dataclass(frozen=True)
 class Method:
-    """`grids` turns MCA on: (height, width, newline) of the batch's grids, repeated as needed."""
+    """`grids` turns MCA on: (height, width, newline) of the batch's grids, repeated as needed.
+
+    `gains` and `biases` are (layers, heads, 3), for the instruction, the image and the first token.
+    """
 
     alpha: float = 0.0
     beta: float = 0.0
@@ -30,33 +34,52 @@ class Method:
     instruction_start: int | Sequence[int] = 1
     grids: Sequence[tuple[int, int, bool]] = ()
     cutoff: float = 0.1
+    gains: Tensor | None = None
+    biases: Tensor | None = None
 
 
+@dataclasses.dataclass
 class _Pass:
     """What the attention function needs of one forward pass."""
 
-    def __init__(self, method: Method, text: Tensor, image: Tensor, positions: Tensor | None):
-        self.method, self.text, self.image, self.positions = method, text, image, positions
-        self.weights: list[Tensor] | None = None  # set to a list to collect them
+    method: Method
+    text: Tensor
+    image: Tensor
+    first: Tensor
+    positions: Tensor | None
+    weights: list[Tensor] | None
+
+
+def _boost(last: Tensor, state: _Pass, layer: int) -> None:
+    """Boost the last row's scores for the prompt's keys, (batch, heads, keys), in place."""
+    method = state.method
+    alpha = method.alpha if layer in method.text_layers else 0.0
+    beta = method.beta if layer in method.image_layers else 0.0
+    if method.gains is None and method.biases is None:
+        for gain, keys in ((alpha, state.text), (beta, state.image)):
+            if gain:
+                last += gain * last.abs() * keys[:, None]
+        return
+    segments = torch.stack([state.text, state.image, state.first], dim=1).to(last)
+    gains = last.new_tensor([[alpha, beta, 0.0]])
+    if method.gains is not None:
+        gains = gains + method.gains[layer].to(last)
+    last += gains @ segments * last.clone().abs()  # the gradient needs the scores as they were
+    if method.biases is not None:
+        last += method.biases[layer].to(last) @ segments
 
 
 def _attention(
     module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Tensor | None, **kwargs: Any
 ) -> tuple[Tensor, None]:
     state: _Pass = kwargs["two_pass"]
-    method, group = state.method, q.shape[1] // k.shape[1]
+    group = q.shape[1] // k.shape[1]
     if group > 1:
         k, v = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)
     s = q @ k.mT * kwargs["scaling"]
     if cap := kwargs.get("softcap"):
         s = cap * torch.tanh(s / cap)
-    for gain, layers, keys in (
-        (method.alpha, method.text_layers, state.text),
-        (method.beta, method.image_layers, state.image),
-    ):
-        if gain and module.layer_idx in layers:
-            last = s[:, :, -1, : keys.shape[1]]
-            last += gain * last.abs() * keys[:, None]
+    _boost(s[:, :, -1, : state.text.shape[1]], state, module.layer_idx)
     if state.positions is not None:
         theirs, own = state.positions[:, None, None], state.positions[:, None, -q.shape[2] :, None]
         window = kwargs.get("sliding_window") or math.inf
@@ -74,12 +97,36 @@ transformers.AttentionMaskInterface.register(NAME, eager_mask)
 
 
 def install(model: Any) -> Any:
-    """Switch the model's language model to the eager method."""
-    model.set_attn_implementation("eager" if model.config.sub_configs else NAME)
-    if model.config.sub_configs:
-        towers = {name: "sdpa" for name in model.config.sub_configs if name == "vision_config"}
-        model.set_attn_implementation(towers | {"text_config": NAME})
+    """Switch the model's language model to the eager method.
+
+    Towers keep their attention, if it is one that transformers ships.
+    """
+    config = model.config
+    choices = {"": "eager" if "text_config" in config.sub_configs else NAME}
+    for name in config.sub_configs:
+        if (part := getattr(config, name)) is not None:
+            own = part._attn_implementation or "eager"
+            choices[name] = own if own.startswith(("eager", "flash", "flex")) else "sdpa"
+    model.set_attn_implementation(choices | {"text_config": NAME} if config.sub_configs else NAME)
     return model
+
+
+def _new_cache(config: Any) -> Any:
+    """The model's own kind of cache, but no layer evicts, so key j is always token j."""
+    cache = transformers.DynamicCache(config=config)
+    for i, layer in enumerate(cache.layers):
+        if type(layer) is DynamicSlidingWindowLayer:
+            cache.layers[i] = DynamicLayer()
+    return cache
+
+
+def _stock_positions(model: Any, ids: Tensor, inputs: dict[str, Any]) -> Tensor:
+    """The prompt's position ids in `generate`. Some models drop them, and count padding too."""
+    positions = model._prepare_position_ids_for_generation(ids, inputs)
+    step = model.prepare_inputs_for_generation(ids, position_ids=positions)
+    if step.get("position_ids") is None:
+        return torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
+    return step["position_ids"]
 
 
 class TwoPass:
@@ -94,7 +141,7 @@ class TwoPass:
         image = self.inputs.pop("image_mask", None)
         if image is None:
             ids = self.inputs["input_ids"]
-            names = ("image_token_id", "video_token_id")
+            names = ("image_token_id", "video_token_id", "image_low_res_id")
             image = sum(ids == (getattr(model.config, name, None) or -1) for name in names)
         self.mask = self.inputs.pop("attention_mask", torch.ones_like(image)).long()
         count = self.mask.cumsum(dim=1) - 1
@@ -102,15 +149,16 @@ class TwoPass:
         after_sink = (self.mask > 0) & (count > 0)
         self.image = image.bool() & after_sink
         self.text = ~image.bool() & after_sink & (count >= start)
+        self.first = (self.mask > 0) & (count == 0)
         self.positions = _mca_positions(image.bool(), self.mask, method) if method.grids else None
         self.position_ids = count.clamp(min=0)
         if self.positions is not None:
             self.position_ids = self.positions.clamp(min=0)
-        elif "mm_token_type_ids" in self.inputs:
+        elif "input_ids" in self.inputs:
             keywords = self.inputs | {"attention_mask": self.mask}
-            self.position_ids = model._prepare_position_ids_for_generation(ids, keywords)
+            self.position_ids = _stock_positions(model, self.inputs["input_ids"], keywords)
         self.branches = [method, Method()][: 1 + (method.gamma != 1)]
-        self.caches = [transformers.DynamicCache() for _ in self.branches]
+        self.caches = [_new_cache(model.config) for _ in self.branches]
         self.seen: Tensor | None = None
         self.weights: list[Tensor] | None = None  # set to a list to collect the boosted model's
 
@@ -156,11 +204,16 @@ class TwoPass:
             yield ids[:, -1].cpu()
 
     def _run(self, model: Any, branch: Method, inputs: dict[str, Any]) -> Any:
-        state = _Pass(branch, self.text, self.image, self.positions)
-        state.weights = self.weights if branch is self.method else None
-        return model(
-            **inputs, attention_mask=self.mask, position_ids=self.position_ids, two_pass=state
-        )
+        weights = self.weights if branch is self.method else None
+        state = _Pass(branch, self.text, self.image, self.first, self.positions, weights)
+        ours = {"position_ids": self.position_ids, "two_pass": state}
+        if not hasattr(model, "qformer"):
+            return model(**inputs, attention_mask=self.mask, **ours)
+        # The Q-Former would take these position ids for its own.
+        with model.language_model.register_forward_pre_hook(
+            lambda _, args, kwargs: (args, kwargs | ours), with_kwargs=True
+        ):
+            return model(**inputs, attention_mask=self.mask)
 
     def _follow(self, input_ids: Tensor) -> None:
         """Put each row on the caches of the row that it continues, and count in its new token."""
@@ -182,9 +235,9 @@ class TwoPass:
 
     def _select(self, rows: Tensor) -> None:
         for cache in self.caches:
-            cache.batch_select_indices(rows)
+            cache.reorder_cache(rows)
         self.mask, self.text, self.image = self.mask[rows], self.text[rows], self.image[rows]
-        self.position_ids = self.position_ids[..., rows, :]
+        self.first, self.position_ids = self.first[rows], self.position_ids[..., rows, :]
         self.positions = None if self.positions is None else self.positions[rows]
 
 
