@@ -177,7 +177,7 @@ _GEMMA3 = Family(
     types={"token_type_ids": [IMAGE]},
 )
 
-# These keep the weights that transformers draws for them.
+# These keep the weights that transformers draws for them; those in REDRAWN get new ones.
 AS_INITIALIZED: dict[str, Family] = {
     "llava": Family(_parts(_LLAMA, _CLIP), _SQUARE),
     "llava_next": Family(
@@ -214,14 +214,10 @@ def _cells(height: int, width: int) -> list[list[int]]:
     return [[x, y] for y in range(height) for x in range(width)]
 
 
-def _molmo(text: Fields, rows: Fields, **others: Any) -> Family:
-    """One crop of 4×4 patches, pooled in pairs into two rows of four tokens."""
-    adapter = {"vision_feature_layer": [1, 0]}
-    fields = _parts(text, _tower(image_size=[12, 12]), adapter_config=adapter, **others)
-    pairs = [[2 * i, 2 * i + 1] for i in range(8)]
-    rows = {"image_grids": [[2, 4, 0, 0]], "image_num_crops": [1]} | rows
-    pixels = _each(1, 16, 27, image_token_pooling=pairs, **rows)
-    return Family(fields, 8, pixels, _marked(8), {"mm_token_type_ids": [OPEN, IMAGE, CLOSE]})
+def _omni(text: Fields, **audio: Any) -> Family:
+    audio |= dict.fromkeys(["encoder_ffn_dim", "d_model", "num_mel_bins"], 8)
+    audio |= {"encoder_layers": 1, "encoder_attention_heads": 2, "output_dim": 32}
+    return Family(_parts(text, audio_config=audio, **_VISION_MARKS), 6, _patches(24), _marked(6))
 
 
 def _minicpm(**others: Any) -> Family:
@@ -234,10 +230,8 @@ _GLM = _like_qwen(_HALF_MROPE, **_IMAGE_MARKS)
 _GLM46 = _like_qwen(_HALF_MROPE | {"model_type": "glm4v_text"}, "glm4v_vision", **_IMAGE_MARKS)
 _GOT = Family(_parts(text_fields("qwen2", **_QWEN_WINDOW), {"patch_size": 1}), _SMALL_SQUARE)
 _MUSE = _parts(text_fields(**_WINDOW), out_hidden_size=64, projector_hidden_size=16, **_VIDEO)
-_AUDIO = {"encoder_layers": 1, "encoder_attention_heads": 2, "encoder_ffn_dim": 8, "d_model": 8}
-_OMNI = {"audio_config": _AUDIO | {"output_dim": 32, "num_mel_bins": 8}, **_VISION_MARKS}
-# Pixtral ends each row of an image with a text token.
-_PIXTRAL = (6, _each(1, 3, 8, 12, image_sizes=[[8, 12]]), [*[IMAGE] * 3, OPEN, *[IMAGE] * 3, CLOSE])
+_PIXTRAL = _each(1, 3, 8, 12, image_sizes=[[8, 12]])
+_TWO_ROWS = [*[IMAGE] * 3, OPEN, *[IMAGE] * 3, CLOSE]  # a text token ends each row
 _CODES = range(52, 60)
 
 REDRAWN: dict[str, Family] = {
@@ -329,10 +323,14 @@ REDRAWN: dict[str, Family] = {
         _parts(text_fields("exaone4", **_WINDOW), "exaone4_5_vision", **_VIDEO), 6, _patches(24)
     ),
     "fuyu": Family(
-        {"text_config": text_fields("persimmon", num_key_value_heads=2), "patch_size": 3},
+        {
+            "text_config": text_fields("persimmon", num_key_value_heads=2),
+            "patch_size": 3,
+            "hidden_size": 32,
+        },
         6,
-        _each(1, 6, 27),
-        _PIXTRAL[2],
+        _each(6, 27),
+        _TWO_ROWS,
     ),
     "gemma4": Family(
         _parts(
@@ -457,7 +455,7 @@ REDRAWN: dict[str, Family] = {
         _patches(24),
         _marked(6),
     ),
-    "lighton_ocr": Family(_parts(_QWEN3, "pixtral"), 6, _PIXTRAL[1]),
+    "lighton_ocr": Family(_parts(_QWEN3, "pixtral"), 6, _PIXTRAL),
     "llama4": Family(
         _parts(
             text_fields(
@@ -481,15 +479,26 @@ REDRAWN: dict[str, Family] = {
     "minimax_m3_vl": Family(
         _parts(text_fields(rotary_dim=8), projector_hidden_size=16, **_VIDEO), 6, _patches(24)
     ),
-    "mistral3": Family(_parts(text_fields("mistral", sliding_window=9), "pixtral"), *_PIXTRAL),
-    "molmo2": _molmo(text_fields(additional_vocab_size=0), {}),
-    "molmo3": _molmo(
-        text_fields(),
-        {"image_position_ids": [[[0, *cell] for cell in _cells(4, 4)]]},
-        image_low_res_id=VIDEO,
-        point_query_dims=[8, 8, 8],
-        subpatch_hidden_size=32,
-        patch_position_embedding_size=8,
+    "mistral3": Family(
+        _parts(text_fields("mistral", sliding_window=9), "pixtral"), 6, _PIXTRAL, _TWO_ROWS
+    ),
+    "molmo2": Family(
+        _parts(
+            text_fields(additional_vocab_size=0),
+            _tower(image_size=[12, 12]),
+            adapter_config={"vision_feature_layer": [1, 0]},
+        ),
+        8,
+        _each(
+            1,
+            16,
+            27,
+            image_token_pooling=[[2 * i, 2 * i + 1] for i in range(8)],
+            image_grids=[[2, 4, 0, 0]],
+            image_num_crops=[1],
+        ),
+        _marked(8),
+        {"mm_token_type_ids": [OPEN, IMAGE, CLOSE]},
     ),
     "muse_glimmer": Family(_MUSE, 6, _patches(24)),
     "muse_spark": Family(
@@ -502,8 +511,8 @@ REDRAWN: dict[str, Family] = {
         _parts(
             text_fields(
                 "nemotron_h",
-                num_hidden_layers=4,
-                layers_block_type=[_LINEAR, _FULL, _FULL, "moe"],
+                num_hidden_layers=5,
+                layers_block_type=[_LINEAR, _FULL, _LINEAR, _FULL, "moe"],
                 mamba_num_heads=4,
                 mamba_head_dim=8,
                 ssm_state_size=8,
@@ -536,25 +545,22 @@ REDRAWN: dict[str, Family] = {
     "paddleocr_vl": _like_qwen(_MROPE)._replace(pixels=_patches(3, 2, 2)),
     "pp_chart2table": _GOT,
     "qianfan_ocr": Family(_parts(_QWEN3, image_seq_length=9), _SMALL_SQUARE),
-    "qwen2_5_omni_thinker": Family(
-        _parts(_MROPE | _QWEN_WINDOW, **_OMNI), 6, _patches(24), _marked(6)
-    ),
+    "qwen2_5_omni_thinker": _omni(_MROPE | _QWEN_WINDOW),
     "qwen3_5": _like_qwen(_QWEN3_5),
     "qwen3_5_moe": _like_qwen(_QWEN3_5),
-    "qwen3_omni_moe_thinker": Family(
-        _parts(
-            _MROPE,
-            **_OMNI | {"audio_config": _OMNI["audio_config"] | {"downsample_hidden_size": 4}},
-        ),
-        6,
-        _patches(24),
-        _marked(6),
-    ),
+    "qwen3_omni_moe_thinker": _omni(_MROPE, downsample_hidden_size=4),
     "qwen3_vl_moe": _like_qwen(_MROPE),
     "shieldgemma2": _GEMMA3,
     "step3p7": Family(
         _parts(text_fields(**_GEMMA_WINDOW, mlp_layer_types=_SPARSE), {"patch_size": 1}),
         _SMALL_SQUARE,
+    ),
+    "unlimited_ocr": Family(
+        _parts(
+            text_fields(sliding_window=7),
+            {"sam_config": {"patch_size": 1, "downsample_channels": [8, 16]}, "encoder_config": {}},
+        ),
+        13,
     ),
     "video_llama_3": Family(
         _parts(text_fields("qwen2", **_QWEN_WINDOW), "video_llama_3_vision", **_VIDEO),

@@ -112,7 +112,7 @@ def install(model: Any) -> Any:
 
 
 def _new_cache(config: Any) -> Any:
-    """The model's own kind of cache, but no layer evicts, so key j is always token j."""
+    """The model's own kind of cache, but no layer evicts the prompt, whose masks line up."""
     cache = transformers.DynamicCache(config=config)
     for i, layer in enumerate(cache.layers):
         if type(layer) is DynamicSlidingWindowLayer:
@@ -141,7 +141,7 @@ class TwoPass:
         image = self.inputs.pop("image_mask", None)
         if image is None:
             ids = self.inputs["input_ids"]
-            names = ("image_token_id", "video_token_id", "image_low_res_id")
+            names = ("image_token_id", "video_token_id")
             image = sum(ids == (getattr(model.config, name, None) or -1) for name in names)
         self.mask = self.inputs.pop("attention_mask", torch.ones_like(image)).long()
         count = self.mask.cumsum(dim=1) - 1
