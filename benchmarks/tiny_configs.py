@@ -131,9 +131,9 @@ def _marked(count: int) -> list[int]:
 
 
 _MM = {"mm_token_type_ids": [IMAGE]}
-_VIDEO = {"video_token_id": VIDEO}
-_VISION_MARKS = {"vision_start_token_id": OPEN, "vision_end_token_id": CLOSE, **_VIDEO}
-_IMAGE_MARKS = {"image_start_token_id": OPEN, "image_end_token_id": CLOSE, **_VIDEO}
+_VIDEO: Fields = {"video_token_id": VIDEO}
+_VISION_MARKS: Fields = {"vision_start_token_id": OPEN, "vision_end_token_id": CLOSE, **_VIDEO}
+_IMAGE_MARKS: Fields = {"image_start_token_id": OPEN, "image_end_token_id": CLOSE, **_VIDEO}
 
 
 def _like_qwen(
@@ -146,8 +146,8 @@ def _like_qwen(
 
 _SLIDING, _FULL, _LINEAR = "sliding_attention", "full_attention", "linear_attention"
 _WINDOW: Fields = {"sliding_window": 9, "layer_types": [_SLIDING, _FULL, _SLIDING]}
-_QWEN_WINDOW = _WINDOW | {"use_sliding_window": True}
-_GEMMA_WINDOW = _WINDOW | {"query_pre_attn_scalar": 8}
+_QWEN_WINDOW: Fields = _WINDOW | {"use_sliding_window": True}
+_GEMMA_WINDOW: Fields = _WINDOW | {"query_pre_attn_scalar": 8}
 _SPARSE = ["dense", "sparse", "sparse"]
 
 _LLAMA, _QWEN2 = text_fields("llama"), text_fields("qwen2")
