@@ -16,6 +16,8 @@ from tvai_mca.checks import first_line
 from tvai_mca.hf.compat import CACHE
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+# One family for each kind of decoder.
+_TINY = ("llava", "qwen3_vl", "gemma3", "paligemma", "gemma4", "llama4", "qwen3_5", "lfm2_vl")
 
 
 class Case(NamedTuple):
@@ -37,7 +39,7 @@ def cases(suite: str, device: torch.device, quick: bool) -> list[Case]:
     if quick:
         return [Case("llava" if suite == "generate" else "gemma3", "float32", 2, 8)]
     if suite == "families":
-        return [Case(family, "float32", 1, 64) for family in tiny_models.FAMILIES]
+        return [Case(family, "float32", 1, 64) for family in _TINY]
     if device.type == "cuda":
         modes = ((1, False), (16, False), (1, True), (16, True))
         return [Case("LLaVA-7B", "bfloat16", batch, 64, static) for batch, static in modes]
@@ -153,4 +155,5 @@ def run_case(case: Case, device: torch.device, quick: bool, backend: str | None)
 
 def _storage_sizes(caches: list[Any]) -> Iterator[int]:
     for layer in (layer for cache in caches for layer in cache.layers):
-        yield layer.keys.untyped_storage().nbytes() + layer.values.untyped_storage().nbytes()
+        if getattr(layer, "keys", None) is not None:  # a recurrent layer has none
+            yield layer.keys.untyped_storage().nbytes() + layer.values.untyped_storage().nbytes()

@@ -11,7 +11,7 @@ import transformers
 from tests.eval.conftest import SYNONYMS
 from tests.support import smolvlm
 from tvai_mca.cli.parser import make_parser
-from tvai_mca.hf import families
+from tvai_mca.hf.models import families
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

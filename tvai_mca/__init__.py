@@ -1,9 +1,12 @@
 """Fused attention with the TVAI boost and the MCA mask."""
 
 from tvai_mca import eval, lens
-from tvai_mca.hf import Family, Grid, configure, register_family
+from tvai_mca.hf.config import configure
+from tvai_mca.hf.models.families import Family, register_family
 from tvai_mca.interface import attention
 from tvai_mca.layout import Layout
+from tvai_mca.method.grids import Grid
+from tvai_mca.method.settings import Settings
 from tvai_mca.positions import grid_positions
 
 __version__ = "0.2.0"
@@ -11,6 +14,7 @@ __all__ = [
     "Family",
     "Grid",
     "Layout",
+    "Settings",
     "attention",
     "configure",
     "eval",

@@ -35,12 +35,12 @@ _CALL = (
 _BACKWARD = "Tensor out, Tensor saved, Tensor d_out, Tensor? d_lse, bool to_inputs, bool to_tables"
 
 
-def choose_backend(backend: str | None, device: torch.device) -> str:
-    """Check a backend's name, or pick the default for `device`."""
+def choose_backend(backend: str | None, device: torch.device, head_dim: int = 0) -> str:
+    """Check a backend's name, or pick the default for `device` and heads of this size."""
     if backend is None:
         # Triton uses tensor cores from sm_80 on. On older cards, PyTorch's kernels are the faster.
         fast = device.type == "cuda" and torch.cuda.get_device_properties(device).major >= 8
-        return "triton" if fast and _HAS_TRITON else "torch"
+        return "triton" if fast and _HAS_TRITON and head_dim <= _MAX_KERNEL_DIM else "torch"
     if backend not in BACKENDS:
         raise ValueError(f"backend must be None or one of {', '.join(BACKENDS)}; got {backend!r}")
     if backend == "triton" and not _HAS_TRITON:

@@ -118,7 +118,7 @@ class Keys(NamedTuple):
     labels: each token's segment, counted from 1; 0 if it has none.
     places: what a window counts; by default the levels. They must not fall as levels rise.
     origins: the place at which each token's sample begins, where a row holds several samples.
-    unbounded: True for tokens to which no window applies.
+    unbounded: True for tokens that see their whole level, however short the window.
     """
 
     levels: Tensor
@@ -184,7 +184,7 @@ class Keys(NamedTuple):
         own = places if self.origins is None else places - self.origins
         earliest = places - (own % window.size if window.chunked else window.size - 1)
         if self.unbounded is not None:
-            earliest = earliest.masked_fill(self.unbounded, _FIRST + 1)
+            earliest = earliest.where(~self.unbounded, earliest.minimum(self.levels))
         return earliest if self.origins is None else earliest.maximum(self.origins)
 
     def _rank(self, order: Tensor, keep_trailing: bool) -> Tensor:

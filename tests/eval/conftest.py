@@ -7,7 +7,6 @@ import pytest
 from PIL import Image
 
 from tests.support import smolvlm
-from tvai_mca.benchmarks.tiny_models import make_model
 from tvai_mca.cli import main
 
 SYNONYMS = """person, man, woman, baby, adult, passenger
@@ -68,14 +67,7 @@ def coco(tmp_path):
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
-    folder, real = tmp_path_factory.mktemp("model"), smolvlm.processor()
-    size = {"longest_edge": 12}
-    pictures = type(real.image_processor)(size=size, max_image_size=size, do_image_splitting=False)
-    type(real)(pictures, real.tokenizer, 9, real.chat_template).save_pretrained(folder)
-    model = make_model("idefics3", vocab_size=len(real.tokenizer))
-    model.config.image_token_id = real.image_token_id
-    model.save_pretrained(folder)
-    return folder
+    return smolvlm.save_tiny(tmp_path_factory.mktemp("model"))
 
 
 @pytest.fixture

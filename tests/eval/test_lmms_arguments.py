@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tvai_mca.eval import assistant
-from tvai_mca.hf import settings
+from tvai_mca.hf import config
 
 
 @pytest.fixture
@@ -17,7 +17,7 @@ def make(monkeypatch):
     monkeypatch.setitem(sys.modules, "lmms_eval.api.model", SimpleNamespace(lmms=object))
     monkeypatch.setitem(sys.modules, "lmms_eval.protocol", mock.Mock())
     monkeypatch.setattr(assistant, "Assistant", mock.Mock())
-    monkeypatch.setattr(settings, "configure", mock.Mock())
+    monkeypatch.setattr(config, "configure", mock.Mock())
     return runpy.run_module("tvai_mca.eval.lmms_model")["TvaiModel"]
 
 
@@ -32,13 +32,13 @@ def test_the_device_is_honoured(make):
 def test_batch_sizes_are_honoured_and_are_no_settings(make, size, most, expected):
     model = make("name", batch_size=size, max_batch_size=most, alpha=1)
     assert model.batch_size == expected
-    settings.configure.assert_called_once_with(model.assistant.model, alpha=1)
+    config.configure.assert_called_once_with(model.assistant.model, alpha=1)
 
 
 @pytest.mark.parametrize("layers", ["5:7", "[5, 6]", '"5,6"'])
 def test_layers(make, layers):
     make("name", text_layers=layers)
-    assert tuple(settings.configure.call_args.kwargs["text_layers"]) == (5, 6)
+    assert tuple(config.configure.call_args.kwargs["text_layers"]) == (5, 6)
 
 
 def test_a_tasks_options_are_honoured_or_refused(make):

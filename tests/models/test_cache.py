@@ -16,30 +16,16 @@ from tests.support.models import (
     assert_same,
     cache_of,
     compiled,
+    continued,
     each_method,
     generate,
     oracle,
     ours,
+    per_token,
     with_mca,
 )
 from tvai_mca.benchmarks.tiny_models import IMAGE, make_batch, make_model
 from tvai_mca.hf.compat import CACHE
-
-
-def continued(batch, sequences, more):
-    """The batch of the next turn, whose prompt is `sequences` and then `more`."""
-    ids = torch.cat([sequences, sequences.new_tensor([more] * len(sequences))], dim=1)
-    added = ids.shape[1] - batch["input_ids"].shape[1]
-    longer = {
-        name: torch.nn.functional.pad(batch[name], (0, added), value=name == "attention_mask")
-        for name in ("attention_mask", "token_type_ids", "mm_token_type_ids")
-        if name in batch
-    }
-    return batch | longer | {"input_ids": ids}
-
-
-def without_pictures(batch):
-    return {k: v for k, v in batch.items() if not k.startswith(("pixel", "image"))}
 
 
 @each_method
@@ -52,17 +38,7 @@ def test_second_turn_equals_a_fresh_run(method, static, more):
     assert (batch["input_ids"].shape[1], cache_of(first).get_seq_length()) == (20, 24)
     assert cache_of(first).layers[0].keys.shape[2] == 24
     turn = continued(batch, first.sequences, more)
-    second = generate(model, without_pictures(turn), **{CACHE: cache_of(first)})
-    assert_same(second, generate(model, turn))
-
-
-@pytest.mark.parametrize("family", ["smolvlm", "gemma3", "qwen3_vl", "llava_next"])
-@pytest.mark.parametrize("method", [BOOST, TVAI], ids=["boost", "contrast"])
-def test_second_turn_in_other_families(family, method):
-    model, batch = ours(family, method), make_batch(family, "2I2")
-    first = generate(model, batch, suppress_tokens=[60, 61, 62, 63])
-    turn = continued(batch, first.sequences, [7, 8])
-    second = generate(model, without_pictures(turn), **{CACHE: cache_of(first)})
+    second = generate(model, per_token(turn), **{CACHE: cache_of(first)})
     assert_same(second, generate(model, turn))
 
 
@@ -81,7 +57,7 @@ def test_second_turn_with_a_new_image_and_only_the_new_ids(method):
 def test_one_cached_prefix_serves_many_prompts(method, cut):
     model, batch = ours("llava", method), make_batch("llava", "2I4")
     prefix = {"input_ids": batch["input_ids"][:, :cut]}
-    rest = without_pictures(batch) if cut > 2 else batch
+    rest = per_token(batch) if cut > 2 else batch
     with torch.no_grad():
         pixels = batch["pixel_values"] if cut > 2 else None
         cache = cache_of(model(**prefix, pixel_values=pixels, use_cache=True))
@@ -111,7 +87,7 @@ def test_cropped_repeated_and_reset_caches(method):
     cache = cache_of(first)
     cache.crop(-7)
     cache.batch_repeat_interleave(2)
-    twice = {name: value.repeat(2, 1) for name, value in without_pictures(batch).items()}
+    twice = {name: value.repeat(2, 1) for name, value in per_token(batch).items()}
     assert_same(generate(model, twice, **{CACHE: cache}), first, slice(1, 2))
     cache.reset()
     assert_same(generate(model, batch, **{CACHE: cache}), first)
@@ -131,11 +107,11 @@ def test_an_interrupted_turn_leaves_a_sound_cache(method, passes):
     turn, cache = continued(batch, first.sequences, [7, 8]), {CACHE: cache_of(first)}
     hook = model.model.language_model.layers[1].register_forward_pre_hook(interrupt)
     with pytest.raises(KeyboardInterrupt):
-        generate(model, without_pictures(turn), **cache, suppress_tokens=[IMAGE])
+        generate(model, per_token(turn), **cache, suppress_tokens=[IMAGE])
     hook.remove()
     longer = generate(model, turn, 3, suppress_tokens=[IMAGE]).sequences
     turn = continued(batch, longer, [9])
-    assert_same(generate(model, without_pictures(turn), **cache), generate(model, turn))
+    assert_same(generate(model, per_token(turn), **cache), generate(model, turn))
 
 
 def test_a_cache_outlives_inference_mode_and_autocast():
@@ -161,17 +137,17 @@ def test_caches_pass_to_and_from_stock_attention():
     for filler, reader in ((model, stock), (stock, model)):
         first = generate(filler, batch, suppress_tokens=[IMAGE])
         turn = continued(batch, first.sequences, [7, 8])
-        second = generate(reader, without_pictures(turn), **{CACHE: cache_of(first)})
+        second = generate(reader, per_token(turn), **{CACHE: cache_of(first)})
         assert_same(second, generate(reader, turn))
 
 
 def test_a_prefix_that_ends_in_an_image_is_refused_where_layers_add_features():
     model, batch = ours("qwen3_vl"), make_batch("qwen3_vl", "2I4")
-    per_token = without_pictures(batch)
-    prefix = batch | {name: value[:, :9] for name, value in per_token.items()}
+    text = per_token(batch)
+    prefix = batch | {name: value[:, :9] for name, value in text.items()}
     cache = cache_of(model(**prefix, use_cache=True))
     with pytest.raises(ValueError, match="prefix that ends with text"):
-        generate(model, per_token, **{CACHE: cache})
+        generate(model, text, **{CACHE: cache})
 
 
 def test_a_cache_that_cannot_be_continued_is_refused():

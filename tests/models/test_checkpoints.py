@@ -12,8 +12,18 @@ import transformers
 import tvai_mca
 from tests.models.test_settings import FORMAT_1
 from tests.support.devices import DEVICE
-from tests.support.models import NAME, OFF, TVAI, apply, assert_same, generate, ours, with_mca
-from tvai_mca.benchmarks.tiny_models import GRID_FAMILIES, make_batch, make_model
+from tests.support.models import (
+    NAME,
+    OFF,
+    TVAI,
+    WITH_MCA,
+    apply,
+    assert_same,
+    generate,
+    ours,
+    with_mca,
+)
+from tvai_mca.benchmarks.tiny_models import make_batch, make_model
 
 Auto = transformers.AutoModelForImageTextToText
 
@@ -184,12 +194,12 @@ def test_prompt_tuning_keeps_mca_and_is_refused_by_generate(tmp_path):
 
 
 def test_without_the_package_loading_says_to_import_it(tmp_path):
-    for family in GRID_FAMILIES:
+    for family in WITH_MCA:
         ours(family, with_mca(TVAI, family)).save_pretrained(tmp_path / family)
     lora_with_mca(tmp_path / "adapter")
     program = f"""
 import peft, pytest, transformers
-for family in {GRID_FAMILIES}:
+for family in {WITH_MCA}:
     for options in ({{}}, {{"attn_implementation": None}}, {{"attn_implementation": "eager"}}):
         with pytest.raises((ValueError, KeyError), match="import tvai_mca"):
             transformers.AutoModelForImageTextToText.from_pretrained(family, **options)

@@ -25,7 +25,7 @@ from tests.support.models import (
 )
 from tvai_mca.benchmarks.tiny_models import DEPTH, make_batch, make_config, make_model
 from tvai_mca.hf.compat import CACHE
-from tvai_mca.hf.decoders import VERIFIED
+from tvai_mca.hf.models.decoders import VERIFIED
 
 # A config gets those of these fields that it declares.
 SMALL = {
@@ -50,8 +50,19 @@ SPECIAL = {
     "deepseek_ocr2_text": {"mlp_layer_types": ["dense", "sparse", "sparse"]},
     "ernie4_5_vl_moe_text": {"rope_parameters": AXES, "moe_intermediate_size": [16, 16]},
     "hunyuan_vl_text": {"rope_parameters": AXES | {"mrope_section": [2, 2, 2, 2]}},
-    "lfm2_moe": {"layer_types": ["full_attention"] * 3},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention", "conv"]},
     "mistral4": {"head_dim": 16},
+}
+FROM_FAMILY = {
+    "gemma4_text": "gemma4",
+    "gemma4_unified_text": "gemma4_unified",
+    "lfm2": "lfm2_vl",
+    "lfm3": "lfm3_vl",
+    "llama4_text": "llama4",
+    "minimax_m3_vl_text": "minimax_m3_vl",
+    "qwen3_5_moe_text": "qwen3_5_moe",
+    "qwen3_5_text": "qwen3_5",
+    "qwen3_omni_moe_text": "qwen3_omni_moe_thinker",
 }
 
 
@@ -59,6 +70,8 @@ def tiny_config(model_type):
     """Every config gets a window of 7, which a model that has none must ignore."""
     if model_type not in transformers.CONFIG_MAPPING:
         pytest.skip("this release of transformers lacks the model")
+    if model_type in FROM_FAMILY:
+        return make_config(FROM_FAMILY[model_type]).get_text_config()
     declared = transformers.CONFIG_MAPPING[model_type]
     fields = {name: value for name, value in SMALL.items() if hasattr(declared, name)}
     if not hasattr(declared, "sliding_window"):
@@ -120,27 +133,30 @@ def test_an_accepted_decoder_equals_eager(model_type):
         ("gpt_oss", "sinks"),
         ("stablelm", "do not pass keywords"),
         ("nemotron", "do not pass keywords"),
-        ("qwen3_5_text", "linear_attention"),
+        ("jamba", "no test has verified"),
         ("gpt2", "no test has verified"),
         ("bloom", "no test has verified|cannot change its attention"),
     ],
 )
 @pytest.mark.parametrize("way", ["alone", "bare", "in llava", "switched"])
 def test_other_decoders_are_refused_at_load(model_type, cause, way):
-    config = make_config(model_type)
+    heads = {"num_key_value_heads": 2}
+    config = make_config(model_type, **heads)
     loads = {
-        "alone": lambda: make_model(model_type, NAME),
+        "alone": lambda: make_model(model_type, NAME, **heads),
         "bare": lambda: transformers.AutoModel.from_config(config, attn_implementation=NAME),
-        "in llava": lambda: make_model("llava", NAME, model_type=model_type),
-        "switched": lambda: make_model(model_type).set_attn_implementation(NAME),
+        "in llava": lambda: make_model("llava", NAME, model_type=model_type, **heads),
+        "switched": lambda: make_model(model_type, **heads).set_attn_implementation(NAME),
     }
     with pytest.raises(ValueError, match=f"this {model_type} language model: .*({cause})"):
         loads[way]()
 
 
 def test_a_verified_type_is_refused_in_a_form_that_is_not():
-    with pytest.raises(ValueError, match="layers of type conv"):
-        make_model("lfm2", NAME, layer_types=["conv", "full_attention", "conv"])
+    with pytest.raises(ValueError, match="needs an attention layer"):
+        make_model("lfm2", NAME, layer_types=["conv"] * 3)
+    with pytest.raises(ValueError, match="layers of type indexed_attention"):
+        make_model("llama", NAME, layer_types=["indexed_attention"] * 3)
     config = tiny_config("deepseek_v3")
     config.v_head_dim = 8
     with pytest.raises(ValueError, match="different head sizes"):

@@ -1,95 +1,167 @@
-"""Every family, on a padded batch, against eager attention and the two-pass method."""
+"""Every image-text model type: it equals eager attention and the two-pass method, or is refused.
+
+The batches are padded, and they and the answers run past each sliding window.
+"""
+
+import functools
+import gc
+import weakref
 
 import pytest
 import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 import tvai_mca
-from tests.support.devices import DEVICE, each_backend
+from tests.support.devices import DEVICE, needs_triton
 from tests.support.models import (
     BOOST,
     NAME,
     OFF,
+    SUPPORTED,
     TVAI,
+    WITH_MCA,
+    apply,
+    assert_close,
     assert_matches_two_pass,
+    assert_same,
+    cache_of,
+    continued,
     generate,
     oracle,
     ours,
+    per_token,
     with_mca,
+    with_tables,
 )
+from tvai_mca.benchmarks.tiny_configs import ALL_FAMILIES
 from tvai_mca.benchmarks.tiny_models import (
     FAMILIES,
-    GRID_FAMILIES,
     IMAGE,
     VIDEO,
     make_batch,
+    make_config,
     make_model,
+    padded_batch,
 )
-from tvai_mca.benchmarks.two_pass import TwoPass
-from tvai_mca.hf import families
+from tvai_mca.hf.compat import CACHE
+from tvai_mca.hf.models import families
 
-each_family = pytest.mark.parametrize("family", FAMILIES)
+each_family = pytest.mark.parametrize(
+    "family", [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in SUPPORTED]
+)
+WORDS_ONLY = {"suppress_tokens": list(range(IMAGE, 64))}
+model_of, stock_of = functools.cache(ours), functools.cache(make_model)
 
 
-def padded_batch(family, side="left"):
-    prompts = ("I7", "I3") if family == "instructblip" else ("3I2I4", "2I3")
-    return make_batch(family, *prompts, side=side)
+def set_to(family, method):
+    apply(model_of(family), method)
+    return model_of(family)
 
 
 def test_every_family_has_a_tiny_model():
-    assert FAMILIES.keys() == families.FAMILIES.keys()
+    assert ALL_FAMILIES.keys() >= families.SHIPPED
+    assert not families.SHIPPED & families.REFUSED.keys()
+    assert len(SUPPORTED) >= 40
+
+
+@pytest.mark.parametrize(
+    "model_type",
+    sorted(MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.keys() - {*SUPPORTED, "mistral4"}),
+)
+def test_any_other_type_is_refused_at_load(model_type):
+    try:
+        config = (make_config if model_type in FAMILIES else transformers.AutoConfig.for_model)(
+            model_type
+        )
+    except (ImportError, ValueError) as error:
+        pytest.skip(f"transformers cannot make its default config: {error}")
+    name = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES[model_type]
+    reason = families.REFUSED.get(model_type, "tvai-mca check --model")
+    with pytest.raises(ValueError, match=f"does not support {model_type} models") as refusal:
+        getattr(transformers, name)._from_config(config, attn_implementation=NAME)
+    assert reason in str(refusal.value)
 
 
 @each_family
-@pytest.mark.parametrize("side", ["left", "right"])
-def test_forward_with_everything_off_equals_eager(family, side):
-    batch = padded_batch(family, side)
-    real = batch["attention_mask"].bool()
-    with torch.no_grad():
-        actual, expected = (m(**batch).logits for m in (ours(family, OFF), make_model(family)))
-    torch.testing.assert_close(actual[real], expected[real], atol=1e-4, rtol=0)
-
-
-@each_family
-def test_generate_with_everything_off_equals_eager(family):
-    batch = padded_batch(family)
-    actual, expected = (generate(m, batch, 8) for m in (ours(family, OFF), make_model(family)))
-    assert torch.equal(actual.sequences, expected.sequences)
-    torch.testing.assert_close(actual.logits, expected.logits, atol=1e-4, rtol=0)
-
-
-@each_family
-def test_forward_boosts_the_last_token(family):
-    batch = padded_batch(family)
-    with torch.no_grad():
-        actual = ours(family)(**batch).logits[:, -1]
-        two = TwoPass(oracle(family), batch, BOOST)
-        boosted, plain = (two.forward(method).logits[:, -1] for method in (BOOST, OFF))
-    torch.testing.assert_close(actual, boosted, atol=1e-4, rtol=0)
-    assert (boosted - plain).abs().max() > 0.01
-
-
-@each_family
-@each_backend
-def test_contrast(family, backend):
-    batch = padded_batch(family)
-    output = generate(ours(family, backend=backend), batch, 12 if backend == "torch" else 3)
-    assert_matches_two_pass(output, oracle(family), batch, TVAI)
-
-
-@pytest.mark.parametrize("family", GRID_FAMILIES)
-@each_backend
-def test_contrast_with_mca(family, backend):
-    batch, method = padded_batch(family), with_mca(TVAI, family)
-    output = generate(ours(family, method, backend), batch, 12 if backend == "torch" else 3)
-    assert_matches_two_pass(output, oracle(family), batch, method)
+@torch.no_grad()
+def test_with_everything_off_it_equals_eager(family):
+    models, alone = (set_to(family, OFF), stock_of(family)), make_batch(family, "I9")
+    mask = alone.pop("attention_mask")
+    for batch in (padded_batch(family), padded_batch(family, "right"), alone):
+        real = batch.get("attention_mask", mask).bool()
+        assert_close(*(model(**batch).logits[real] for model in models))
+    assert_same(*(generate(model, padded_batch(family), 8) for model in models))
 
 
 @each_family
 @pytest.mark.parametrize("method", [BOOST, TVAI], ids=["boost", "contrast"])
-def test_static_cache(family, method):
-    batch = padded_batch(family)
-    output = generate(ours(family, method), batch, 12, cache_implementation="static")
+def test_it_equals_the_two_pass_method(family, method):
+    method, batch = with_tables(method, family), padded_batch(family)
+    model = set_to(family, method)
+    output = generate(model, batch, 12)
     assert_matches_two_pass(output, oracle(family), batch, method)
+    assert_same(generate(model, batch, 12, cache_implementation="static"), output)
+
+
+@each_family
+@torch.no_grad()
+def test_one_forward_scores_an_answer_as_generate_does(family):
+    model, batch = set_to(family, with_tables(BOOST, family)), padded_batch(family)
+    output, last = generate(model, batch, 12, **WORDS_ONLY), batch["input_ids"].shape[1] - 1
+    assert_close(model(**batch).logits[:, -1].float(), output.logits[0])
+    whole = continued(batch, output.sequences[:, :-1])
+    scored = model(**whole, boost_from=last).logits[:, last:].float()
+    assert_close(scored, torch.stack(output.logits, dim=1))
+
+
+@each_family
+@pytest.mark.parametrize("method", [BOOST, TVAI], ids=["boost", "contrast"])
+def test_a_second_turn_equals_a_fresh_run(family, method):
+    if FAMILIES[family].leading or family == "paligemma":
+        pytest.skip("the model reads its whole prompt again")
+    model, batch = set_to(family, method), make_batch(family, "9I2", "2I2")
+    first = generate(model, batch, 30, **WORDS_ONLY)
+    turn = continued(batch, first.sequences, [7, 8])
+    second = generate(model, per_token(turn), 3, **{CACHE: cache_of(first)})
+    assert_same(second, generate(model, turn, 3))
+
+
+@pytest.mark.parametrize("family", WITH_MCA)
+def test_contrast_with_mca(family):
+    batch, method = padded_batch(family), with_mca(TVAI, family)
+    output = generate(set_to(family, method), batch, 12)
+    assert_matches_two_pass(output, oracle(family), batch, method)
+
+
+@needs_triton
+@pytest.mark.parametrize(
+    ("family", "mca"),
+    [("llava_next", True), ("gemma3", True)]
+    + [(name, False) for name in ("paligemma", "gemma4", "llama4", "qwen3_5", "qwen3_vl")],
+)
+def test_the_kernels(family, mca):
+    method, batch = (
+        with_tables(with_mca(TVAI, family) if mca else TVAI, family),
+        padded_batch(family),
+    )
+    output = generate(ours(family, method, "triton"), batch, 3)
+    assert_matches_two_pass(output, oracle(family), batch, method)
+
+
+@pytest.mark.parametrize("family", ["llava", "instructblip", "llama4", "qwen3_5", "gemma4"])
+def test_del_frees_the_model_and_the_cache_at_once(family):
+    generate(ours(family), padded_batch(family))  # lazy imports keep frames, and so their models
+    gc.disable()
+    try:
+        model = ours(family)
+        output = generate(model, padded_batch(family))
+        held = [*model.modules(), cache_of(output).layers[0].sequence]
+        left = [weakref.ref(own) for own in held]
+        del model, output, held
+        assert not [type(own()) for own in left if own() is not None]
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("family", ["llava", "gemma3", "paligemma"])

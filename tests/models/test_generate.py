@@ -13,14 +13,16 @@ from tests.support.models import (
     TVAI,
     assert_matches_two_pass,
     assert_same,
+    continued,
     each_method,
     generate,
     oracle,
     ours,
     with_mca,
 )
-from tvai_mca.benchmarks.tiny_models import make_batch
-from tvai_mca.benchmarks.two_pass import TwoPass
+from tvai_mca.benchmarks import two_pass
+from tvai_mca.benchmarks.tiny_models import make_batch, make_model
+from tvai_mca.hf.compat import CACHE
 
 
 def test_first_token_is_boosted_and_contrasted_on_every_call():
@@ -125,12 +127,12 @@ def test_generation_config_and_positional_ids():
 def test_hidden_states_are_the_boosted_models_in_the_users_order(method):
     method, batch = with_mca(method), make_batch("llava", "3I4")
     output = generate(ours("llava", method), batch, 2, output_hidden_states=True)
-    with torch.no_grad():
-        expected = TwoPass(oracle("llava"), batch, method).forward(
-            method, output_hidden_states=True
-        )
-    torch.testing.assert_close(output.hidden_states[0], expected.hidden_states, atol=1e-4, rtol=0)
-    assert [states.shape[1] for states in output.hidden_states[1]] == [1] * 4
+    reference, passes = two_pass.install(make_model("llava")), []
+    reference.config.output_hidden_states = reference.config.text_config.output_hidden_states = True
+    reference.register_forward_hook(lambda *args: passes.append(args[2].hidden_states))
+    assert_matches_two_pass(output, reference, batch, method)
+    boosted = tuple(passes[:: len(passes) // 2])  # each step runs the boosted model first
+    torch.testing.assert_close(output.hidden_states, boosted, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("size", [1, 4, 8])
@@ -171,6 +173,11 @@ def test_an_exception_leaves_nothing_behind():
             raise KeyError
         return scores
 
+    cache, text = transformers.DynamicCache(), make_batch("llava", "9", "3")
     with pytest.raises(KeyError):
-        generate(model, make_batch("llava", "9", "3"), 9, logits_processor=[fail_late])
+        generate(model, text, 9, logits_processor=[fail_late], **{CACHE: cache})
     assert_matches_two_pass(generate(model, batch), oracle("llava"), batch, TVAI)
+    # The cache is an ordinary one again: it can lose a row, and go on.
+    turn = {name: x[1:] for name, x in continued(text, generate(model, text, 7).sequences).items()}
+    cache.batch_select_indices(torch.tensor([1]))
+    assert_same(generate(model, turn, **{CACHE: cache}), generate(model, turn))

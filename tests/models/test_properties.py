@@ -9,7 +9,9 @@ import transformers
 
 from tests.support.devices import DEVICE
 from tests.support.models import (
+    SUPPORTED,
     TVAI,
+    WITH_MCA,
     apply,
     assert_close,
     assert_matches_two_pass,
@@ -18,7 +20,7 @@ from tests.support.models import (
     oracle,
     ours,
 )
-from tvai_mca.benchmarks.tiny_models import FAMILIES, GRID_FAMILIES, IMAGE, make_batch, make_model
+from tvai_mca.benchmarks.tiny_models import FAMILIES, IMAGE, make_batch, make_model
 from tvai_mca.benchmarks.two_pass import Method
 
 VANISHING = dataclasses.replace(TVAI, alpha=1e-9, beta=1e-9)
@@ -31,14 +33,14 @@ def draw_prompt(rng):
 
 
 def test_generate_equals_the_two_pass_method(rng):
-    family = rng.choice([name for name in FAMILIES if name != "instructblip"])
+    family = rng.choice([name for name in SUPPORTED if not FAMILIES[name].leading])
     rows = [draw_prompt(rng) for _ in range(rng.randint(1, 3))]
     method = Method(
         *rng.choices([0.0, 0.3, 1.0, -0.5], k=2),
         rng.choice([1.0, 1.2, 0.7]),
         *(tuple(rng.sample(range(3), rng.randint(0, 3))) for _ in range(2)),
         instruction_start=rng.randint(0, 6),
-        grids=FAMILIES[family][1] if family in GRID_FAMILIES and rng.random() < 0.5 else (),
+        grids=FAMILIES[family][1] if family in WITH_MCA and rng.random() < 0.5 else (),
         cutoff=rng.choice([0.1, 0.0, 0.6]),
     )
     options = {"cache_implementation": rng.choice([None, "static"])}
@@ -46,7 +48,8 @@ def test_generate_equals_the_two_pass_method(rng):
     apply(model, method)
     output = generate(model, batch, new_tokens, **options)
     assert_matches_two_pass(output, oracle(family), batch, method)
-    assert_same(generate(model, make_batch(family, *rows, side="right"), new_tokens), output)
+    if family in WITH_MCA:  # some other families count padding, as stock does
+        assert_same(generate(model, make_batch(family, *rows, side="right"), new_tokens), output)
 
 
 def draw_processors(rng):

@@ -7,7 +7,8 @@ import pytest
 import tvai_mca
 from tests.support.models import NAME
 from tvai_mca.benchmarks.tiny_models import make_config, make_model
-from tvai_mca.hf.settings import parse_layers, settings_of
+from tvai_mca.hf.config import settings_of
+from tvai_mca.method.settings import parse_layers
 
 # As the first release writes it. Every later one must read it.
 FORMAT_1 = {

@@ -1,9 +1,12 @@
 """Turning our attention on and off, and what is refused."""
 
 import copy
+import os
 import pickle
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import accelerate
 import peft
@@ -28,8 +31,8 @@ from tests.support.models import (
 )
 from tvai_mca import ops
 from tvai_mca.benchmarks.tiny_models import DEPTH, IMAGE, make_batch, make_model
-from tvai_mca.hf import families
 from tvai_mca.hf.compat import CACHE
+from tvai_mca.hf.models import families
 
 Auto = transformers.AutoModelForImageTextToText
 
@@ -91,6 +94,32 @@ def test_importing_us_leaves_other_imports_alone(tmp_path):
     assert subprocess.run([sys.executable, "-W", "ignore", "-c", program]).returncode == 0
 
 
+def test_the_method_is_free_of_transformers():
+    sources = [*Path(tvai_mca.method.__file__).parent.glob("*.py")]
+    imports = re.findall(
+        r"^\s*(?:from|import) (\S+)", "".join(p.read_text() for p in sources), re.M
+    )
+    assert "torch" in imports
+    assert not [name for name in imports if name.startswith(("transformers", "tvai_mca.hf"))]
+
+
+def test_a_pickled_model_works_in_a_new_process(tmp_path):
+    model, batch = ours("smolvlm"), make_batch("smolvlm", "3I4")
+    torch.save((model, batch, generate(ours("smolvlm"), batch).logits), tmp_path / "model.pt")
+    program = (
+        "import torch; model, batch, logits = torch.load('model.pt', weights_only=False)\n"
+        "kept = dict(max_new_tokens=5, return_dict_in_generate=True, output_logits=True)\n"
+        "torch.testing.assert_close(model.generate(**batch, **kept).logits, logits)"
+    )
+    root = {"PYTHONPATH": str(Path(tvai_mca.__file__).parents[1])}
+    assert (
+        subprocess.run(
+            [sys.executable, "-c", program], cwd=tmp_path, env=root | os.environ
+        ).returncode
+        == 0
+    )
+
+
 def test_other_models_get_no_hooks():
     model = make_model("llava", "sdpa")
     assert not any(m._forward_hooks or m._forward_pre_hooks for m in model.modules())
@@ -143,6 +172,15 @@ def test_device_map_with_an_offloaded_layer(tmp_path):
     )
     batch = make_batch("llava", "3I4", "2I1")
     assert_matches_two_pass(generate(model, batch), oracle("llava"), batch, TVAI)
+
+
+@pytest.mark.parametrize("family", ["llava_next_video", "llama4"])
+def test_a_model_that_accelerate_has_hooked_can_be_switched(family):
+    model, batch = make_model(family), make_batch(family, "3I4")
+    accelerate.hooks.attach_align_device_hook(model, execution_device=DEVICE)
+    model.set_attn_implementation(NAME)
+    apply(model, TVAI)
+    assert_matches_two_pass(generate(model, batch), oracle(family), batch, TVAI)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
@@ -243,8 +281,9 @@ def test_forward_refuses():
     model, batch = ours("llava", attention_dropout=0.1), make_batch("llava", "6")
     with pytest.raises(ValueError, match=r"attention_mask of shape \(batch, length\)"):
         model(batch["input_ids"], attention_mask=torch.zeros(1, 1, 6, 6, device=DEVICE))
-    with pytest.raises(ValueError, match="packed samples"):
-        model(batch["input_ids"], position_ids=torch.tensor([[0, 1, 2, 0, 1, 2]], device=DEVICE))
+    packed = {"position_ids": torch.tensor([[0, 1, 2, 0, 1, 2]], device=DEVICE)}
+    with pytest.raises(ValueError, match="packed samples only without a cache"):
+        model(batch["input_ids"], **packed, **{CACHE: transformers.DynamicCache()})
     caches = transformers.DynamicCache(), transformers.DynamicCache()
     with pytest.raises(ValueError, match="not EncoderDecoderCache"):
         model(**batch, **{CACHE: transformers.EncoderDecoderCache(*caches)})
@@ -274,9 +313,7 @@ def test_tuples_and_the_base_model():
 
 
 @pytest.mark.parametrize("family", ["llava", "instructblip", "llama"])
-@pytest.mark.parametrize(
-    "keyword", [{"boost_form": 3}, {"boost_from": 3}, {"alpha": 0.5}, {"tvai": {}}], ids=str
-)
+@pytest.mark.parametrize("keyword", [{"boost_form": 3}, {"alpha": 0.5}], ids=str)
 def test_a_keyword_that_nothing_reads_is_refused(family, keyword):
     model = ours(family)
     batch = make_batch("llava", "5") if family == "llama" else make_batch(family, "I4")

@@ -13,7 +13,7 @@ from tests.support import smolvlm
 from tests.support.devices import DEVICE, needs_triton
 from tests.support.models import assert_matches_two_pass, generate
 from tvai_mca.benchmarks import two_pass
-from tvai_mca.hf.presets import PRESETS
+from tvai_mca.method.presets import STRENGTHS
 
 pytestmark = pytest.mark.xdist_group("smolvlm")
 CAT = Image.fromarray(skimage.data.chelsea())
@@ -72,7 +72,7 @@ def test_bare_swap_is_tvai_and_leaves_each_system_prompt_out(model):
     words = smolvlm.processor().tokenizer.convert_ids_to_tokens(inputs["input_ids"][0])
     starts = [words.index("User"), 1]
     assert starts[0] > 10
-    method = two_pass.Method(*PRESETS["generic"], **LAYERS, instruction_start=starts)
+    method = two_pass.Method(*STRENGTHS["generic"], **LAYERS, instruction_start=starts)
     output = generate(model, inputs, 3)
     try:
         assert_matches_two_pass(output, two_pass.install(model), inputs, method)

@@ -10,10 +10,9 @@ import tvai_mca
 from tests.support import smolvlm
 from tests.support.models import NAME
 from tvai_mca.benchmarks.tiny_models import make_config, make_model
-from tvai_mca.hf.reader import instruction_start
-from tvai_mca.hf.settings import settings_of
-from tvai_mca.hf.template import find_marker, read_template
-from tvai_mca.hf.tokens import Tokens
+from tvai_mca.hf.models.template import template_of
+from tvai_mca.method.instruction import find_marker, read_template
+from tvai_mca.method.tokens import Tokens
 
 
 def template(turn, opening="", closing=""):
@@ -142,6 +141,6 @@ def test_a_system_prompt_inside_the_user_turn_is_left_out(tokenizer, source, sys
     config.tvai_mca_user_turn, config.tvai_mca_system_end = read_template(tokenizer)
     is_image = ids == tokenizer.convert_tokens_to_ids("<image>")
     tokens = Tokens.text(*ids.shape)._replace(ids=ids, image=is_image)
-    instruction = tokenizer.decode(ids[0, instruction_start(tokens, config, settings_of(config)) :])
+    instruction = tokenizer.decode(ids[0, template_of(config).instruction_start(tokens) :])
     assert "Look." in instruction
     assert "brief" not in instruction

@@ -49,6 +49,37 @@ def test_gradients_equal_the_dense_mask_methods(backend, family, checkpointing):
     torch.testing.assert_close(gradients(model), gradients(reference), atol=1e-4, rtol=1e-4)
 
 
+def packed(batch):
+    """As TRL packs samples: in one row, with no mask, and with positions that start again."""
+    real = batch["attention_mask"].bool()
+    rest = {name: x[real][None] if x.shape == real.shape else x for name, x in batch.items()}
+    del rest["attention_mask"]
+    return rest | {"position_ids": (real.cumsum(dim=1) - 1)[real][None]}
+
+
+@each_backend
+@pytest.mark.parametrize(
+    ("family", "mca"), [("llava", True), ("gemma3", True), ("gemma3", False), ("llava", False)]
+)
+def test_packed_samples_equal_the_unpacked_run(backend, family, mca):
+    batch, results = labelled(("3I", "I5", "9", "1I2I3"), family), []
+    batch["labels"][:, 0] = -100
+    for inputs, own_backend in ((packed(batch), backend), (batch, None)):
+        model = ours(family, with_mca(TVAI, family) if mca else TVAI, own_backend).train()
+        loss = model(**inputs).loss
+        loss.backward()
+        results.append((loss, gradients(model)))
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("method", [TVAI, with_mca(TVAI)], ids=["raster", "mca"])
+@torch.no_grad()
+def test_outside_training_each_packed_sample_has_its_own_boost(method):
+    model, batch = ours("llava", method), make_batch("llava", "3I", "I5", "9", side="right")
+    expected = model(**batch).logits[batch["attention_mask"].bool()]
+    torch.testing.assert_close(model(**packed(batch)).logits[0], expected, atol=1e-4, rtol=0)
+
+
 def test_thirty_steps_follow_the_dense_mask_methods_loss():
     def curve(model, loss_of):
         optimiser, losses = torch.optim.SGD(model.train().parameters(), lr=0.02), []

@@ -7,7 +7,15 @@ import torch
 import transformers
 
 from tests.models.test_training import PROMPTS, dense_mask_loss, gradients, labelled
-from tests.support.models import TVAI, assert_matches_two_pass, generate, oracle, ours, with_mca
+from tests.support.models import (
+    TVAI,
+    assert_matches_two_pass,
+    generate,
+    oracle,
+    ours,
+    with_mca,
+    with_tables,
+)
 from tvai_mca.benchmarks import two_pass
 from tvai_mca.benchmarks.tiny_models import make_batch, make_model
 
@@ -23,6 +31,7 @@ accelerator.backward(parallel(**labelled(PROMPTS[accelerator.process_index])).lo
 torch.testing.assert_close(gradients(model), gradients(reference), atol=1e-4, rtol=1e-4)
 
 heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+method = with_tables(method, **heads)
 ours("llava", method, **heads).save_pretrained(sys.argv[1])
 accelerator.wait_for_everyone()
 sharded = transformers.AutoModelForImageTextToText.from_pretrained(sys.argv[1], tp_plan="auto")

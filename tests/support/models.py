@@ -9,9 +9,10 @@ import transformers
 
 import tvai_mca
 from tvai_mca.benchmarks import two_pass
-from tvai_mca.benchmarks.tiny_models import FAMILIES, make_model
+from tvai_mca.benchmarks.tiny_models import FAMILIES, make_config, make_model
 from tvai_mca.benchmarks.two_pass import Method
 from tvai_mca.hf.compat import CACHE
+from tvai_mca.hf.models import families
 
 NAME = "tvai_triton"
 
@@ -19,6 +20,8 @@ NAME = "tvai_triton"
 TVAI = Method(alpha=0.9, beta=0.6, gamma=1.3, text_layers=(0, 1), image_layers=(1, 2))
 BOOST = dataclasses.replace(TVAI, gamma=1.0)
 OFF = Method()
+SUPPORTED = [name for name in FAMILIES if name in families.FAMILIES]
+WITH_MCA = [name for name in SUPPORTED if not isinstance(families.FAMILIES[name].grids, str)]
 
 
 def ours(family, method=TVAI, backend=None, **text):
@@ -28,9 +31,13 @@ def ours(family, method=TVAI, backend=None, **text):
 
 
 def apply(model, method, backend=None):
-    fields = dataclasses.asdict(method)
+    tvai_mca.configure(model, **keywords(method), backend=backend)
+
+
+def keywords(method):
+    fields = dict(vars(method))
     scheme = "manhattan" if fields.pop("grids") else "raster"
-    tvai_mca.configure(model, **fields, positions=scheme, backend=backend)
+    return fields | {"positions": scheme}
 
 
 @functools.cache
@@ -40,6 +47,13 @@ def oracle(family, **text):
 
 def with_mca(method, family="llava"):
     return dataclasses.replace(method, grids=FAMILIES[family][1])
+
+
+def with_tables(method, family="llava", **text):
+    config, generator = make_config(family, **text).get_text_config(), torch.Generator()
+    shape = 2, config.num_hidden_layers, config.num_attention_heads, 3
+    gains, biases = torch.rand(shape, generator=generator.manual_seed(0)) - 0.5
+    return dataclasses.replace(method, gains=gains, biases=2 * biases)
 
 
 each_method = pytest.mark.parametrize(
@@ -93,3 +107,19 @@ def compiled(backend="inductor", mode=None, fullgraph=True):
     config._compile_all_devices = True
     torch.compiler.reset()
     return {"cache_implementation": "static", "compile_config": config}
+
+
+def continued(batch, sequences, more=()):
+    """The batch of the next turn, whose prompt is `sequences` and then `more`."""
+    ids = torch.cat([sequences, sequences.new_tensor([more] * len(sequences))], dim=1)
+    added = ids.shape[1] - batch["input_ids"].shape[1]
+    longer = {
+        name: torch.nn.functional.pad(x, (0, added), value=name == "attention_mask")
+        for name, x in per_token(batch).items()
+    }
+    return batch | longer | {"input_ids": ids}
+
+
+def per_token(batch):
+    names = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
+    return {name: x for name, x in batch.items() if name in (*names, "moe_mm_token_type_ids")}

@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from tests.support.devices import DEVICE
+from tvai_mca.benchmarks.tiny_models import make_model
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 DATA = Path(__file__).parents[3] / "shared" / "data"
@@ -43,6 +44,18 @@ def load():
     return transformers.AutoModelForImageTextToText.from_pretrained(
         SMOLVLM, attn_implementation="tvai_triton", dtype=torch.float32
     ).to(DEVICE)
+
+
+def save_tiny(folder):
+    """A model with random weights and the real tokenizer, which takes 12×12 pictures."""
+    real = processor()
+    size = {"longest_edge": 12}
+    pictures = type(real.image_processor)(size=size, max_image_size=size, do_image_splitting=False)
+    type(real)(pictures, real.tokenizer, 9, real.chat_template).save_pretrained(folder)
+    model = make_model("idefics3", vocab_size=len(real.tokenizer))
+    model.config.image_token_id = real.image_token_id
+    model.save_pretrained(folder)
+    return folder
 
 
 def messages(image, text, system=None):

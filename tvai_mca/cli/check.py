@@ -10,6 +10,7 @@ import torch
 
 from tvai_mca.checks import first_line
 from tvai_mca.cli.shapes import CHECK_SHAPE, give_json, given_shapes, place, text_stream
+from tvai_mca.hf.models.families import FAMILIES, REFUSED, Family, register_family
 from tvai_mca.testing.machine import describe_machine, one_line
 from tvai_mca.testing.parity import Parity
 from tvai_mca.testing.problems import Problem, Shape
@@ -36,6 +37,7 @@ def run(options: Namespace) -> int:
         raise ValueError("--model has a shape of its own; leave out the options that name one")
     machine, log = describe_machine(device, dtype, options.backend), text_stream(options)
     print(one_line(machine), file=log)
+    on_trial = None if options.model is None else _register_on_trial(options.model)
     if options.model is None:
         groups = {
             s: _operator_cases(s, device, dtype, options.backend) for s in shapes or [CHECK_SHAPE]
@@ -52,6 +54,9 @@ def run(options: Namespace) -> int:
                 print(_line(rows[-1]), file=log, flush=True)
     misses = sum(not row["passed"] for row in rows)
     print(f"\n{len(rows) - misses} passed, {misses} failed", file=log)
+    if on_trial and not misses:
+        line = f'tvai_mca.register_family("{on_trial}", tvai_mca.Family())'
+        print(f"This type of model is new to us. Before you load it, call\n    {line}", file=log)
     give_json(options, machine | {"passed": not misses, "cases": rows})
     return int(misses > 0)
 
@@ -63,6 +68,20 @@ def _operator_cases(
         return Problem(kind, features, shape, device, dtype).check(backend)
 
     return ((name, functools.partial(check, *case)) for name, case in _CASES.items())
+
+
+def _register_on_trial(name: str) -> str | None:
+    """Let a model of an unknown type load, and return that type."""
+    from transformers import PreTrainedConfig
+
+    try:
+        kind = PreTrainedConfig.get_config_dict(name)[0].get("model_type")
+    except OSError:  # an adapter has no config; any other reason is reported when the model loads
+        return None
+    if kind is None or kind in FAMILIES or kind in REFUSED:
+        return None
+    register_family(kind, Family())
+    return kind
 
 
 def _model_cases(options: Namespace, device: torch.device, dtype: str) -> Cases:

@@ -7,7 +7,7 @@ from typing import Any
 
 from tvai_mca.cli.model import load, picture, summary
 from tvai_mca.eval.assistant import Assistant, default_device
-from tvai_mca.hf.settings import NAME, configure
+from tvai_mca.hf.config import NAME, configure
 from tvai_mca.ops import choose_backend
 
 

@@ -13,7 +13,7 @@ from tvai_mca.eval.question_files import build_questions, read_questions
 from tvai_mca.eval.results import Results
 from tvai_mca.eval.runner import Item
 from tvai_mca.eval.tally import Tally
-from tvai_mca.hf.settings import Settings
+from tvai_mca.method.settings import Settings
 
 Outcome = tuple[str, Settings, dict[str, Tally]]
 

@@ -16,7 +16,7 @@ from tvai_mca.eval.records import Id
 from tvai_mca.eval.results import Results, stored_run
 from tvai_mca.eval.runner import Item, Job
 from tvai_mca.eval.tally import Tally
-from tvai_mca.hf.settings import Settings
+from tvai_mca.method.settings import Settings
 
 
 def load_for(options: Namespace, folder: Path) -> tuple[Assistant, Settings]:

@@ -11,10 +11,11 @@ from matplotlib.backend_bases import FigureCanvasBase
 from tvai_mca import lens
 from tvai_mca.cli.model import load, picture, summary
 from tvai_mca.eval.assistant import Assistant, default_device
-from tvai_mca.hf.families import family_of
-from tvai_mca.hf.grids import Run
-from tvai_mca.hf.settings import Settings, configure
+from tvai_mca.hf.config import configure
+from tvai_mca.hf.models.families import family_of
 from tvai_mca.lens.figure import Caption, draw
+from tvai_mca.method.grids import Run
+from tvai_mca.method.settings import Settings
 
 
 def run(options: Namespace) -> None:

@@ -1,6 +1,5 @@
 """From the options to a loaded model and a picture."""
 
-import dataclasses
 import importlib.resources
 from argparse import Namespace
 from pathlib import Path
@@ -12,8 +11,9 @@ from PIL.Image import Image
 
 from tvai_mca.eval.assistant import Assistant
 from tvai_mca.eval.pictures import load_picture
-from tvai_mca.hf.presets import PRESETS
-from tvai_mca.hf.settings import Settings, configure
+from tvai_mca.hf.config import configure
+from tvai_mca.method.presets import PRESETS
+from tvai_mca.method.settings import FIELDS, Settings
 
 
 def load(options: Namespace, device: torch.device) -> tuple[Assistant, Settings]:
@@ -40,11 +40,10 @@ def _given_settings(options: Namespace) -> dict[str, Any]:
     """The settings among the options, checked before a model takes its time to load."""
     if options.preset not in (None, *PRESETS) and not Path(options.preset).is_file():
         raise ValueError(f"--preset {options.preset} is no file, nor one of {', '.join(PRESETS)}")
-    plain = Settings(alpha=0, beta=0, gamma=1, text_layers=(), image_layers=())
-    given = {name: x for name in vars(plain) if (x := getattr(options, name, None)) is not None}
+    given = {name: x for name in FIELDS if (x := getattr(options, name, None)) is not None}
     for name, value in given.items():
         try:
-            dataclasses.replace(plain, **{name: value})
+            Settings(**{name: value})
         except ValueError as error:
             raise ValueError(f"--{name.replace('_', '-')}: {error}") from None
     return given
@@ -62,7 +61,7 @@ def summary(settings: Settings) -> str:
         unbroken = layers and layers == tuple(range(layers[0], layers[-1] + 1))
         return f"{layers[0]}:{layers[-1] + 1}" if unbroken else str(list(layers))
 
-    return (
+    return "a table for each head, " * bool(settings.tables) + (
         f"alpha {settings.alpha:g} in layers {span(settings.text_layers)}, "
         f"beta {settings.beta:g} in layers {span(settings.image_layers)}, "
         f"gamma {settings.gamma:g}, {settings.positions} positions"

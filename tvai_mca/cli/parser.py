@@ -1,18 +1,17 @@
 """The commands' options. Each command's code is in the module that it names."""
 
 import argparse
+from collections.abc import Callable
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from tvai_mca import __version__
 from tvai_mca.cli.shapes import bench_options, check_options, positive
 from tvai_mca.eval.captions import PROMPT
 from tvai_mca.eval.question_files import NEGATIVES
 from tvai_mca.eval.questions import RULES
-from tvai_mca.hf.presets import PRESETS
-from tvai_mca.hf.settings import parse_layers
-from tvai_mca.ops import BACKENDS
-from tvai_mca.positions import SCHEMES
+from tvai_mca.method.presets import PRESETS
+from tvai_mca.method.settings import FIELDS
 
 
 class Parser(argparse.ArgumentParser):
@@ -123,23 +122,19 @@ def _model(parser: Parser, new_tokens: int) -> None:
     )
     group = parser.add_argument_group("settings (default: the model's own)")
     group.add_argument("--preset", help=f"a settings file, or one of {', '.join(PRESETS)}")
-    group.add_argument("--alpha", type=float, help="gain on instruction text")
-    group.add_argument("--beta", type=float, help="gain on image tokens")
-    group.add_argument("--gamma", type=float, help="contrast; 1 turns it off")
-    group.add_argument(
-        "--cutoff",
-        type=float,
-        help="tokens below this share of the best one's probability are cut off; 0 cuts none",
-    )
-    for option in ("--text-layers", "--image-layers"):
-        group.add_argument(option, type=_layers, metavar="LAYERS", help="5:21 (half-open) or 5,7,9")
-    group.add_argument("--positions", choices=SCHEMES)
-    group.add_argument("--instruction-start", type=int)
-    group.add_argument("--backend", choices=BACKENDS)
+    for name, field in FIELDS.items():
+        if (parse := field.metadata["parse"]) is not None:
+            flag = f"--{name.replace('_', '-')}"
+            group.add_argument(flag, type=_explaining(parse), help=field.metadata["about"])
 
 
-def _layers(text: str) -> tuple[int, ...]:
-    try:
-        return tuple(parse_layers(text))
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
+def _explaining(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    """argparse would drop the reason that a ValueError gives."""
+
+    def parsed(text: str) -> Any:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return parsed

@@ -10,8 +10,8 @@ from tvai_mca.cli.tables import print_scores
 from tvai_mca.eval import search
 from tvai_mca.eval.coco import Coco
 from tvai_mca.eval.results import stored_run
-from tvai_mca.files import write_json
 from tvai_mca.eval.resuming import arms_of
+from tvai_mca.files import write_json
 
 
 def run(options: Namespace) -> None:

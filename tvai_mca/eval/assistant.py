@@ -13,8 +13,10 @@ from PIL.Image import Image
 from transformers.utils import is_peft_available
 
 from tvai_mca.hf.compat import CACHE
-from tvai_mca.hf.families import family_of
-from tvai_mca.hf.settings import NAME, Settings, configure
+from tvai_mca.hf.config import NAME, configure
+from tvai_mca.hf.models.families import family_of
+from tvai_mca.hf.runtime.cache import sequence_of
+from tvai_mca.method.settings import Settings
 
 
 class Assistant:
@@ -35,9 +37,8 @@ class Assistant:
 
     def stock(self, settings: Settings) -> Settings:
         """No boost and no contrast, with the positions that the checkpoint was trained with."""
-        return dataclasses.replace(
-            settings, alpha=0, beta=0, gamma=1, positions=self._saved_positions
-        )
+        off: dict[str, Any] = {"alpha": 0, "beta": 0, "gamma": 1, "gains": None, "biases": None}
+        return dataclasses.replace(settings, **off, positions=self._saved_positions)
 
     def fingerprint(self) -> str:
         """A hash of some values of every weight, which tells one training run from another."""
@@ -99,17 +100,16 @@ class Assistant:
             if name.endswith(("_ids", "attention_mask")) and x.shape == shape
         }
         # A prefix sees the prompt's last token, and InstructBLIP encodes on every call.
-        can_share = (
-            family_of(config).bidirectional != "prefix" and "qformer_input_ids" not in inputs
-        )
+        blocks = family_of(config).blocks
+        can_share = not (blocks and blocks.prefix) and "qformer_input_ids" not in inputs
         caches: dict[str, Any] = {}
         for arm, settings in arms.items():
-            configure(self.model, **vars(settings))
-            if (cache := caches.get(settings.positions)) is not None:
+            cache = caches.get(settings.positions)
+            if cache is not None and (sequence := sequence_of(cache)) and sequence.whole:
                 cache.crop(shape[1] - 1 - cache.get_seq_length())
-                output = self.generate(per_token, new_tokens, **{CACHE: cache})
+                output = self.generate(per_token, new_tokens, **{CACHE: cache}, tvai=vars(settings))
             else:
-                output = self.generate(inputs, new_tokens)
+                output = self.generate(inputs, new_tokens, tvai=vars(settings))
                 caches[settings.positions] = output[CACHE] if can_share else None
             yield arm, self.decode(output.sequences)
 

@@ -10,7 +10,8 @@ from lmms_eval.protocol import ChatMessages
 from tqdm.auto import tqdm
 
 from tvai_mca.eval.assistant import Assistant
-from tvai_mca.hf.settings import configure, parse_layers
+from tvai_mca.hf.config import configure
+from tvai_mca.method.settings import parse_layers
 
 _AUTO_BATCH_SIZE = 8
 # The options of a task that change greedy decoding.

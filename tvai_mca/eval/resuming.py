@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from tvai_mca.eval.records import Record, as_record
-from tvai_mca.hf.settings import Settings, from_json
+from tvai_mca.method.settings import Settings, from_json
 
 _SUBJECTS = ("images", "questions")
 

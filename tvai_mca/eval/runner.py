@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 from tvai_mca.eval.assistant import Assistant
 from tvai_mca.eval.pictures import load_picture
 from tvai_mca.eval.results import Results
-from tvai_mca.hf.settings import Settings
+from tvai_mca.method.settings import Settings
 
 
 class Item(NamedTuple):

@@ -5,8 +5,8 @@ import itertools
 from collections.abc import Mapping
 
 from tvai_mca.eval.coco import draw
-from tvai_mca.hf.presets import PAPER_LAYERS, scale_layers
-from tvai_mca.hf.settings import Settings
+from tvai_mca.method.presets import PAPER_LAYERS, scale_layers
+from tvai_mca.method.settings import Settings
 
 _ALPHAS = (0.0, 0.1, 0.2, 0.35, 0.5, 0.93)
 _BETAS = (0.0, 0.2, 0.35, 0.5, 0.7)

@@ -6,12 +6,10 @@ import torch
 from torch import Tensor
 
 from tvai_mca import ops
-from tvai_mca.hf.history import History
-from tvai_mca.hf.observer import observe
-from tvai_mca.hf.settings import active_config
-from tvai_mca.hf.step import Step, pick_plan
-from tvai_mca.hf.tokens import TEXT
-from tvai_mca.lens.ratios import check_observable
+from tvai_mca.hf.config import active_config
+from tvai_mca.hf.runtime.observer import Sight, observe
+from tvai_mca.lens.ratios import of_rows
+from tvai_mca.method.tokens import TEXT
 from tvai_mca.plan import Call
 
 
@@ -32,26 +30,23 @@ class _Meter:
     def __init__(self) -> None:
         self.layers: list[Tensor] = []
 
-    def begin(self, step: Step, history: History, plans: Any, generating: bool) -> bool:
-        check_observable(step, history)
-        assert history.labels is not None
-        self.image = history.tokens.image
-        asks = (history.labels == TEXT) & (self.image.cumsum(dim=1) > 0)
+    def begin(self, sight: Sight) -> bool:
+        self.image = sight.tokens.image
+        asks = (sight.labels == TEXT) & (self.image.cumsum(dim=1) > 0)
         counts = asks.sum(dim=1, keepdim=True)
         # The last rows of this order are the instruction's; shorter ones get rows of weight 0.
         self.queries = asks.int().argsort(stable=True)[:, -max(1, int(counts.max())) :]
         self.weights, self.counts = asks.gather(1, self.queries), counts.clamp(min=1)
-        self.plans = plans(self.queries, True)
+        self.plans = sight.plan(self.queries)
         return True
 
-    def prefill(self, call: Call, window: int | None, backend: str) -> None:
-        (_, heads, _, dim), device = call.q.shape, call.q.device
-        q = call.q.gather(2, self.queries.to(device)[:, None, :, None].expand(-1, heads, -1, dim))
-        call = call._replace(q=q, plan=pick_plan(self.plans, window).to(device))
+    def prefill(self, layer: int, group: int, call: Call, backend: str) -> None:
+        heads, device = call.q.shape[1], call.q.device
+        call = of_rows(call, self.queries, self.plans[group])
         total = ops.weight_received(call, self.weights.to(device), backend)
         self.layers.append(total / (heads * self.counts.to(device)))
 
-    def decode(self, call: Call, backend: str) -> Tensor:
+    def decode(self, layer: int, call: Call, backend: str) -> Tensor:
         return ops.attend(call, backend)
 
     def end(self, new_tokens: int) -> None:

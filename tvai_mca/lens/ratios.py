@@ -1,5 +1,6 @@
-"""The text and visual attention ratios (TAR and VAR) of generated tokens."""
+"""The text and visual attention ratios (TAR and VAR) of an answer's tokens."""
 
+import collections
 import contextlib
 from collections.abc import Iterator
 from typing import Any
@@ -8,24 +9,22 @@ import torch
 from torch import Tensor
 
 from tvai_mca import ops
-from tvai_mca.hf.history import History
-from tvai_mca.hf.observer import observe
-from tvai_mca.hf.settings import active_config
-from tvai_mca.hf.step import Step, pick_plan
-from tvai_mca.hf.tokens import IMAGE, SINK, TEXT
-from tvai_mca.plan import Call
+from tvai_mca.hf.config import active_config
+from tvai_mca.hf.runtime.observer import Sight, observe
+from tvai_mca.method.tokens import IMAGE, SINK, TEXT
+from tvai_mca.plan import DECODE_QUERIES, Call, Plan
 
 
 class Ratios:
     """The softmax weight of the query that chose each new token, in the boosted model.
 
-    `tar`, `var` and `sink` are float32 (batch, new tokens, layers, heads) on the CPU. The rest of
-    the weight is on the system prompt and on generated tokens.
+    `tar`, `var` and `sink` are float32 (batch, new tokens, attention layers, heads) on the CPU.
+    The rest of the weight is on the system prompt and on generated tokens.
     """
 
     def __init__(self) -> None:
-        self._sums: list[Tensor] = []  # (B, H, rows, labels), by token and then by layer
-        self._depth = 0
+        # By layer, pieces of (B, H, tokens, labels).
+        self._sums: dict[int, list[Tensor]] = collections.defaultdict(list)
 
     @property
     def tar(self) -> Tensor:
@@ -44,53 +43,58 @@ class Ratios:
 
     def _of(self, label: int) -> Tensor:
         if not self._sums:
-            raise ValueError("nothing is recorded: call model.generate inside the `with` block")
-        by_layer = [
-            torch.stack([sums[:, :, -1, label] for sums in self._sums[layer :: self._depth]]).cpu()
-            for layer in range(self._depth)
-        ]
-        return torch.stack(by_layer).permute(2, 1, 0, 3)
+            raise ValueError(
+                "nothing is recorded: inside the `with` block, call model.generate, or the model "
+                "with boost_from"
+            )
+        by_layer = [torch.cat(pieces, dim=2)[..., label].cpu() for pieces in self._sums.values()]
+        return torch.stack(by_layer).permute(1, 3, 0, 2)
 
 
 @contextlib.contextmanager
 def record(model: Any) -> Iterator[Ratios]:
-    """Record the ratios of one call of `model.generate`, made inside the block by this thread."""
+    """Record the ratios of one call that this thread makes inside the block.
+
+    That is a call of `model.generate`, or of the model with `boost_from`. The latter gives an entry
+    for each token from `boost_from` on, and zeros after those in a row that has fewer.
+    """
     ratios = Ratios()
-    with observe(active_config(model), _Recorder(ratios)):
+    with observe(active_config(model), _Recorder(ratios._sums)):
         yield ratios
 
 
-def check_observable(step: Step, history: History) -> None:
-    if history.labels is None:
-        raise ValueError("the lens needs to know the image tokens; pass image_mask")
-    if step.backend == "reference":
-        raise ValueError('the lens needs the "triton" or the "torch" backend')
+def of_rows(call: Call, rows: Tensor, plan: Plan) -> Call:
+    """The call for these of its queries, (B, n), whose plan is given."""
+    q = call.q.take_along_dim(rows.to(call.q.device)[:, None, :, None], dim=2)
+    return call._replace(q=q, plan=plan.to(q.device))
 
 
 class _Recorder:
-    def __init__(self, ratios: Ratios) -> None:
-        self.ratios = ratios
+    def __init__(self, sums: dict[int, list[Tensor]]) -> None:
+        self.sums = sums
 
-    def begin(self, step: Step, history: History, plans: Any, generating: bool) -> bool:
-        if generating:
-            check_observable(step, history)
-            if self.ratios._sums:
-                raise ValueError("a `with` block records one call of generate")
-            self.step, self.plans = step, plans(history.tokens.last_real(), True)
-            self.ratios._depth = len(step.gains)
-        return generating
+    def begin(self, sight: Sight) -> bool:
+        if sight.answers is None:
+            return False
+        if self.sums:
+            raise ValueError("a `with` block records one call of generate or of the model")
+        pieces = sight.answers.split(DECODE_QUERIES, dim=1)  # only decode kernels give the sums
+        self.pieces = [(rows, sight.plan(rows.clamp(min=0))) for rows in pieces]
+        return True
 
-    def prefill(self, call: Call, window: int | None, backend: str) -> None:
-        assert self.step.last_rows is not None
-        q = call.q
-        row = self.step.last_rows[:, None, -1:, None].to(q.device)
-        last = q.gather(2, row.expand(-1, q.shape[1], 1, q.shape[3]))
-        self.decode(call._replace(q=last, plan=pick_plan(self.plans, window).to(q.device)), backend)
+    @torch.no_grad()
+    def prefill(self, layer: int, group: int, call: Call, backend: str) -> None:
+        for rows, plans in self.pieces:
+            _, sums = ops.attend_with_sums(of_rows(call, rows.clamp(min=0), plans[group]), backend)
+            self.sums[layer].append(
+                sums.masked_fill((rows < 0).to(sums.device)[:, None, :, None], 0)
+            )
 
-    def decode(self, call: Call, backend: str) -> Tensor:
+    def decode(self, layer: int, call: Call, backend: str) -> Tensor:
         out, sums = ops.attend_with_sums(call, backend)
-        self.ratios._sums.append(sums)
+        self.sums[layer].append(sums[:, :, -1:])
         return out
 
     def end(self, new_tokens: int) -> None:
-        del self.ratios._sums[new_tokens * self.ratios._depth :]
+        for pieces in self.sums.values():
+            del pieces[new_tokens:]

@@ -1,0 +1,1 @@
+"""Every patch of another library, and nothing else."""

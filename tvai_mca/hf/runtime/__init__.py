@@ -1,0 +1,1 @@
+"""One pass of the decoder, and the state that it leaves for the next."""

@@ -1,0 +1,1 @@
+"""The methods in plain PyTorch, for any engine: settings, segments, positions and contrast."""
