@@ -21,6 +21,9 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
+pytest_plugins = ["tests.support.commands"]
+
+
 def pytest_addoption(parser):
     parser.addoption("--draws", type=int, default=40, help="the cases that each property draws")
 

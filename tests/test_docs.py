@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import transformers
 
-from tests.eval.conftest import SYNONYMS
 from tests.support import smolvlm
+from tests.support.commands import SYNONYMS
 from tvai_mca.cli.parser import make_parser
 from tvai_mca.hf.models import families
 

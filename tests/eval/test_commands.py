@@ -16,7 +16,6 @@ from PIL import Image
 import tvai_mca
 from tests.support.devices import DEVICE
 from tvai_mca.cli.model import picture
-from tvai_mca.eval import search
 from tvai_mca.eval.assistant import Assistant
 from tvai_mca.eval.captions import PROMPT
 from tvai_mca.eval.pictures import load_picture
@@ -162,39 +161,6 @@ def test_pope_results_can_be_scored_and_asked_again(cli, model, coco, tmp_path):
         "eval", "pope", *model, "--coco", coco, "--questions", rows, "--output", tmp_path / "read"
     )
     assert "18 answers" in cli("score", "pope", rows, "--questions", rows)
-
-
-def test_arms_share_one_encoding_and_equal_separate_runs(tiny_model, coco):
-    assistant, calls = Assistant(str(tiny_model), "float32", torch.device(DEVICE), False), []
-    pictures = [load_picture(coco / f"val/{image}.jpg") for image in (11, 12)]
-    inputs = assistant.encode(pictures, ["What is this?", "Say more about it, please."])
-    arms = dict(enumerate(search.candidates(tvai_mca.configure(assistant.model), 3, 8, seed=0)))
-    assert {1.0} < {settings.gamma for settings in arms.values()}
-    separate = dict(next(assistant.answer(inputs, {n: arms[n]}, 6)) for n in arms)
-    assistant.model.model.vision_model.register_forward_hook(lambda *_: calls.append(1))
-    assert dict(assistant.answer(inputs, arms, 6)) == separate
-    assert len(calls) == 1
-
-
-def test_the_best_arm_keeps_recall_and_repetition():
-    def scores(chair, recall, repetition):
-        return {"chair_s": chair, "chair_i": chair, "recall": recall, "repetition": repetition}
-
-    arms = {"stock": scores(3, 5, 5), "terse": scores(0, 4, 5), "loops": scores(0, 5, 6)}
-    assert search.best(arms) == "stock"
-    assert search.best(arms | {"fair": scores(2, 5, 5), "worse": scores(4, 9, 0)}) == "fair"
-
-
-def test_tune_reports_on_other_images_and_writes_a_preset(cli, chair, model, coco, tmp_path):
-    out = cli("tune", *chair[2:], "--candidates", 3, "--output", tmp_path)
-    assert "5 settings tried on 3 images" in out
-    searched, held_out = (
-        Results(tmp_path / n, "image_id").read("stock") for n in ("search", "held-out")
-    )
-    assert sorted([*searched, *held_out]) == [11, 12, 13, 14, 1290]
-    tuned = out.split("tuned: ")[1].splitlines()[0]
-    preset = tmp_path / "settings.json"
-    assert tuned in cli("describe", coco / "val/11.jpg", *model, "--preset", preset)
 
 
 @pytest.mark.skipif(importlib.util.find_spec("lmms_eval") is None, reason="needs lmms-eval")

@@ -3,7 +3,7 @@ import json
 import pytest
 
 import tvai_mca
-from tests.eval.conftest import SCENES
+from tests.support.commands import SCENES
 from tests.support.smolvlm import DATA, needs_data
 from tvai_mca.eval.coco import Coco
 from tvai_mca.eval.question_files import NEGATIVES, build_questions, read_questions

@@ -5,7 +5,6 @@ import shutil
 
 import pytest
 
-from tvai_mca.eval import search
 from tvai_mca.eval.assistant import Assistant
 from tvai_mca.eval.results import Results
 
@@ -139,20 +138,3 @@ def test_a_released_folder_goes_on_with_more_images_but_not_with_other_pictures(
     for path in other.glob("val/*.jpg"):
         shutil.copy(coco / "val" / ("12.jpg" if path.stem == "11" else "11.jpg"), path)
     assert "other pictures" in cli(*command, "--images", 2, "--coco", other, fails=True)
-
-
-def test_tune_goes_on_when_more_images_change_the_winner(cli, chair, tmp_path, monkeypatch):
-    command = "tune", *chair[2:], "--candidates", 1, "--output", tmp_path
-    for images, winner in ((2, "stock"), (4, "start")):
-        monkeypatch.setattr(search, "best", lambda scores, winner=winner: winner)
-        cli(*command, "--images", images)
-    held_out = Results(tmp_path / "held-out", "image_id")
-    assert held_out.read("tuned-start") == held_out.read("start")
-    assert len(held_out.read("start")) == 2
-    assert json.loads((tmp_path / "settings.json").read_bytes())["alpha"] == 0.2
-
-
-def test_tune_keeps_a_settings_file_that_it_did_not_write(cli, coco, tmp_path):
-    (tmp_path / "settings.json").write_text("mine")
-    assert "not from this run" in cli("tune", "--coco", coco, "--output", tmp_path, fails=True)
-    assert (tmp_path / "settings.json").read_text() == "mine"

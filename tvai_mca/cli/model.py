@@ -17,7 +17,7 @@ from tvai_mca.method.settings import FIELDS, Settings
 
 
 def load(options: Namespace, device: torch.device) -> tuple[Assistant, Settings]:
-    changes = _given_settings(options)
+    changes = given_settings(options)
     assistant = open_model(options.model, options.dtype, device, options.tiles)
     try:
         return assistant, configure(assistant.model, preset=options.preset, **changes)
@@ -36,7 +36,7 @@ def open_model(name: str, dtype: str, device: torch.device, tiles: bool) -> Assi
         raise OSError(f"cannot load the model {name}: {error}") from None
 
 
-def _given_settings(options: Namespace) -> dict[str, Any]:
+def given_settings(options: Namespace) -> dict[str, Any]:
     """The settings among the options, checked before a model takes its time to load."""
     if options.preset not in (None, *PRESETS) and not Path(options.preset).is_file():
         raise ValueError(f"--preset {options.preset} is no file, nor one of {', '.join(PRESETS)}")

@@ -64,10 +64,14 @@ def make_parser() -> Parser:
     pope.add_argument("--questions", type=Path, required=True)
     _pope(pope)
 
-    tune = add(commands, "tune", "tune", "search for the settings that hallucinate least")
-    _many_pictures(tune, images=200, new_tokens=256)
+    tune = add(commands, "tune", "tune", "learn a gain and a bias for every head")
+    tune.add_argument("--labels", type=Path, help="in place of --coco: a file of image and objects")
+    _many_pictures(tune, images=600, new_tokens=128, needs_coco=False)
     _chair(tune, prompt=True)
-    tune.add_argument("--candidates", type=positive, default=24, help="default: %(default)s")
+    about = "the share of stock's recall to keep; less buys precision (default: %(default)s)"
+    tune.add_argument("--recall", type=_explaining(_share), default=1.0, help=about)
+    about = "mixes of the two learned tables to try (default: %(default)s)"
+    tune.add_argument("--candidates", type=positive, default=3, help=about)
     return parser
 
 
@@ -77,8 +81,8 @@ def _one_picture(parser: Parser) -> None:
     _model(parser, new_tokens=96)
 
 
-def _many_pictures(parser: Parser, images: int, new_tokens: int) -> None:
-    _coco(parser, required=True)
+def _many_pictures(parser: Parser, images: int, new_tokens: int, needs_coco: bool = True) -> None:
+    _coco(parser, required=needs_coco)
     parser.add_argument("--output", type=Path, required=True, help="a folder; run again to resume")
     parser.add_argument("--images", type=positive, default=images, help="default: %(default)s")
     parser.add_argument("--seed", type=int, default=0, help="picks the images")
@@ -126,6 +130,12 @@ def _model(parser: Parser, new_tokens: int) -> None:
         if (parse := field.metadata["parse"]) is not None:
             flag = f"--{name.replace('_', '-')}"
             group.add_argument(flag, type=_explaining(parse), help=field.metadata["about"])
+
+
+def _share(text: str) -> float:
+    if not 0 <= float(text) <= 2:
+        raise ValueError(f"must be between 0 and 2, not {text!r}")
+    return float(text)
 
 
 def _explaining(parse: Callable[[str], Any]) -> Callable[[str], Any]:

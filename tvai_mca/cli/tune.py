@@ -1,47 +1,184 @@
-"""`tvai-mca tune`: search on half of the images, and report on the other half."""
+"""`tvai-mca tune`: learn a table on some of the photos, and report on the others."""
 
+import dataclasses
+import functools
+import hashlib
+import json
 from argparse import Namespace
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
 
+import numpy as np
+import torch
 from accelerate import PartialState
 
-from tvai_mca.cli.jobs import Captioning, load_for
-from tvai_mca.cli.model import summary
+from tvai_mca.cli.jobs import load_for, make_job
+from tvai_mca.cli.model import given_settings
 from tvai_mca.cli.tables import print_scores
-from tvai_mca.eval import search
+from tvai_mca.eval import labels as label_files
+from tvai_mca.eval.assistant import Assistant
 from tvai_mca.eval.coco import Coco
-from tvai_mca.eval.results import stored_run
-from tvai_mca.eval.resuming import arms_of
-from tvai_mca.files import write_json
+from tvai_mca.eval.labels import Labels, Photo
+from tvai_mca.eval.results import Results, stored_run
+from tvai_mca.eval.runner import Job, digest, lock
+from tvai_mca.eval.scene import Scene
+from tvai_mca.eval.tally import Tally
+from tvai_mca.files import write_object
+from tvai_mca.learn.choose import choose_mix, is_better
+from tvai_mca.learn.exam import examine
+from tvai_mca.learn.figure import draw_tables
+from tvai_mca.learn.fit import Fit, with_table
+from tvai_mca.learn.lessons import Teacher
+from tvai_mca.method.settings import Settings
+
+# One photo in this many is kept for the report.
+_REPORT_EVERY = 3
+# The keys and values that a process keeps between rounds, unless one batch has more.
+_POOL_BYTES = 2**31
+_MOST_CHOICE_PHOTOS = 256
+_MOST_LEARNED_TOKENS = 128
+_OUTPUTS = ("settings.json", "learned.json", "tables.png")
 
 
 def run(options: Namespace) -> None:
-    coco, folder = Coco(options.coco, options.split), options.output
-    images = coco.sample(options.images, options.seed)
-    if len(images) < 2:
-        raise ValueError("tune needs at least two images: one to search on, and one to report on")
-    preset = folder / "settings.json"
-    if preset.exists() and stored_run(folder / "held-out") is None:
-        raise ValueError(f"{preset} is not from this run; move it, or use another folder")
-    searched, held_out = (Captioning(options, coco, images[first::2]) for first in (0, 1))
-    assistant, start = load_for(options, folder / "search")
-    depth = assistant.model.config.get_text_config().num_hidden_layers
-    drawn = search.candidates(start, depth, options.candidates, options.seed)
-    given = {"stock": assistant.stock(start), "start": start}
-    arms = given | {f"candidate{n}": settings for n, settings in enumerate(drawn, 1)}
+    folder = options.output
+    if not any(stored_run(folder / name) for name in ("learn", "held-out")):
+        for path in (folder / name for name in _OUTPUTS):
+            if path.exists():
+                raise ValueError(f"{path} is not from this run; move it, or use another folder")
+    labels = _read_labels(options)
+    unseen = labels.photos[1::_REPORT_EVERY]
+    seen = [photo for n, photo in enumerate(labels.photos) if n % _REPORT_EVERY != 1]
+    assistant, start = load_for(options, folder / "learn")
+    assistant.model.requires_grad_(False)
+    tuning = _Tuning(
+        options,
+        assistant,
+        labels,
+        dataclasses.replace(assistant.stock(start), positions=start.positions),
+    )
+    with lock(folder):
+        mix, learned = tuning.learn(seen)
+        arms = {"stock": assistant.stock(start), "tuned": learned}
+        if options.preset is not None or given_settings(options):
+            arms["start"] = start
+        report = tuning.examine("report", unseen, arms, whole=True)
+        if PartialState().is_main_process:
+            print(
+                f"Learned on {len(seen)} photos. The table is {mix:.0%} of the way from recall to precision."
+            )
+            _conclude(folder, arms, report, len(unseen))
 
-    tallies = searched.tallies(assistant, arms, folder / "search")
-    winner = search.best({arm: tally.scores() for arm, tally in tallies.items()})
-    # More images or candidates may change the winner, whose rows must then be its own.
-    earlier = arms_of(stored_run(folder / "held-out")).get("tuned", arms[winner])
-    tuned = "tuned" if earlier == arms[winner] else f"tuned-{winner}"
-    report = held_out.tallies(assistant, given | {tuned: arms[winner]}, folder / "held-out")
-    report["tuned"] = report.pop(tuned)
-    if PartialState().is_main_process:
-        # Leave the defaults out, so that the file cannot turn another checkpoint's MCA off.
-        found = {k: v for k, v in arms[winner].to_json().items() if v not in ("raster", None)}
-        write_json(preset, found)
-        print(f"{len(arms)} settings tried on {len(searched.images)} images")
-        print(f"start: {summary(start)}\ntuned: {summary(arms[winner])}")
-        print(f"\nOn {len(held_out.images)} other images:")
-        print_scores(report)
-        print(f"\nTo use the tuned settings: --preset {preset}")
+
+class _Tuning:
+    def __init__(
+        self, options: Namespace, assistant: Assistant, labels: Labels, stock: Settings
+    ) -> None:
+        self.options, self.assistant, self.labels, self.stock = options, assistant, labels, stock
+        batch_bytes = options.batch_size * assistant.prefilled_bytes(labels.photos[0].path)
+        batches = max(1, _POOL_BYTES // batch_bytes)
+        self.pool_size = batches * options.batch_size * PartialState().num_processes
+        self.look = functools.lru_cache(batches)(functools.partial(Scene, assistant))
+
+    def learn(self, photos: list[Photo]) -> tuple[float, Settings]:
+        """Photos that fit in one pool also set the dial. Of more, some are kept back for that."""
+        options, choice = self.options, photos
+        if len(photos) > self.pool_size:
+            count = min(_MOST_CHOICE_PHOTOS, len(photos) // 4 + 1)
+            choice, photos = photos[:count], photos[count:]
+        job = self._job("learn")
+        if PartialState().is_main_process:
+            job.results.claim({**job.run, "max_new_tokens": job.new_tokens})
+        facts = [(digest(photo.path), sorted(photo.objects)) for photo in photos]
+        how = options.seed, options.batch_size, PartialState().num_processes, self.stock.to_json()
+        new_tokens = min(options.max_new_tokens, _MOST_LEARNED_TOKENS)
+        first, second = Fit(
+            Teacher(
+                self.assistant,
+                self.labels._replace(photos=photos),
+                self.stock,
+                options.prompt,
+                new_tokens,
+            ),
+            [photos[n : n + self.pool_size] for n in range(0, len(photos), self.pool_size)],
+            lambda paths: self.look(paths, self.stock.positions),
+            options.batch_size,
+            options.seed,
+            options.output / "learn/state.pt",
+            _hash([facts, self.labels.vocabulary.spellings(), how]),
+        ).run()
+
+        def mixed(share: float) -> Settings:
+            return with_table(self.stock, torch.lerp(first, second, share).round(decimals=3))
+
+        shares = np.linspace(0, 1, max(2, options.candidates)).tolist()
+        arms = {"stock": self.stock} | {f"mix{n}": mixed(share) for n, share in enumerate(shares)}
+        (tallies,) = self.examine("choice", choice, arms, whole=False).values()
+        mix = choose_mix(
+            tallies.pop("stock"), dict(zip(shares, tallies.values(), strict=True)), options.recall
+        )
+        return mix, mixed(mix)
+
+    def examine(
+        self, name: str, photos: list[Photo], arms: Mapping[str, Settings], whole: bool
+    ) -> dict[str, dict[str, Tally]]:
+        """An arm's rows are stored under a hash of its settings, which another run may change."""
+        stored = {arm: f"{arm}-{_hash(settings.to_json())[:8]}" for arm, settings in arms.items()}
+        by_file = {stored[arm]: settings for arm, settings in arms.items()}
+        labels, options = self.labels._replace(photos=photos), self.options
+        parts = examine(
+            self._job(name), labels, by_file, options.prompt, options.drop_repeats, whole
+        )
+        return {title: {arm: own[stored[arm]] for arm in arms} for title, own in parts.items()}
+
+    def _job(self, name: str) -> Job:
+        results, about = Results(self.options.output / name, "id"), {"prompt": self.options.prompt}
+        return make_job(
+            self.options, self.assistant, results, "answer", task="tune", **about
+        )._replace(look=self.look)
+
+
+def _read_labels(options: Namespace) -> Labels:
+    sample = options.synonyms, options.images, options.seed
+    if (options.coco is None) == (options.labels is None):
+        raise ValueError("tune needs either --coco or --labels")
+    if options.labels is not None:
+        labels = label_files.from_file(options.labels, *sample)
+    else:
+        labels = label_files.from_coco(Coco(options.coco, options.split), *sample)
+    if len(labels.photos) < 2:
+        raise ValueError("tune needs at least two images: one to learn on, and one to report on")
+    return labels
+
+
+def _conclude(
+    folder: Path,
+    arms: Mapping[str, Settings],
+    report: Mapping[str, Mapping[str, Tally]],
+    count: int,
+) -> None:
+    print(f"On {count} other photos, which neither learning nor that choice has seen:")
+    for title, tallies in report.items():
+        print(f"\n{title}")
+        print_scores(tallies)
+    tallies = next(iter(report.values()))
+    better = is_better(tallies["tuned"], tallies["stock"])
+    preset, learned, figure = (folder / name for name in _OUTPUTS)
+    _write_settings(learned, arms["tuned"])
+    _write_settings(preset, arms["tuned" if better else "stock"])
+    draw_tables(arms["tuned"], figure)
+    print(f"\n{figure} shows the table.")
+    if better:
+        print(f"To use the tuned settings: --preset {preset}")
+    else:
+        print(f"Stock did no worse, so {preset} holds stock. The table is in {learned}.")
+
+
+def _write_settings(path: Path, settings: Settings) -> None:
+    """Leave the defaults out, so that the file cannot turn another checkpoint's MCA off."""
+    write_object(path, {k: x for k, x in settings.to_json().items() if x not in ("raster", None)})
+
+
+def _hash(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()

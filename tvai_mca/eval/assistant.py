@@ -1,22 +1,24 @@
-"""A model and its processor, asked about pictures under one or several settings."""
+"""A model and its processor."""
 
 import dataclasses
+import functools
 import hashlib
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from PIL.Image import Image
+from PIL.Image import Image, new
 from transformers.utils import is_peft_available
 
-from tvai_mca.hf.compat import CACHE
+from tvai_mca.eval.pictures import load_picture
 from tvai_mca.hf.config import NAME, configure
 from tvai_mca.hf.models.families import family_of
-from tvai_mca.hf.runtime.cache import sequence_of
 from tvai_mca.method.settings import Settings
+
+PROBE, _BLANK = "What is this?", new("RGB", (224, 224))
 
 
 class Assistant:
@@ -30,6 +32,7 @@ class Assistant:
             name, attn_implementation=NAME, dtype=self.dtype
         ).to(device)
         self._saved_positions = configure(self.model).positions
+        self._splits: dict[str, tuple[list[int], list[int]]] = {}
         self.processor = _processor(name, self.model)
         self.processor.tokenizer.padding_side = "left"
         if hasattr(self.processor.image_processor, "do_image_splitting"):
@@ -86,32 +89,39 @@ class Assistant:
         output["sequences"] = output.sequences[:, inputs["input_ids"].shape[1] :]
         return output
 
-    def decode(self, tokens: torch.Tensor) -> list[str]:
+    def decode(self, tokens: Any) -> list[str]:
         return [t.strip() for t in self.processor.batch_decode(tokens, skip_special_tokens=True)]
 
-    def answer(
-        self, inputs: Mapping[str, Any], arms: Mapping[str, Settings], new_tokens: int
-    ) -> Iterator[tuple[str, list[str]]]:
-        """Each arm's answers. Arms with the same positions share one image encoding and prefill."""
-        config, shape = self.model.config, inputs["input_ids"].shape
-        per_token = {
-            name: x
-            for name, x in inputs.items()
-            if name.endswith(("_ids", "attention_mask")) and x.shape == shape
-        }
-        # A prefix sees the prompt's last token, and InstructBLIP encodes on every call.
-        blocks = family_of(config).blocks
-        can_share = not (blocks and blocks.prefix) and "qformer_input_ids" not in inputs
-        caches: dict[str, Any] = {}
-        for arm, settings in arms.items():
-            cache = caches.get(settings.positions)
-            if cache is not None and (sequence := sequence_of(cache)) and sequence.whole:
-                cache.crop(shape[1] - 1 - cache.get_seq_length())
-                output = self.generate(per_token, new_tokens, **{CACHE: cache}, tvai=vars(settings))
-            else:
-                output = self.generate(inputs, new_tokens, tvai=vars(settings))
-                caches[settings.positions] = output[CACHE] if can_share else None
-            yield arm, self.decode(output.sequences)
+    @functools.cached_property
+    def end_tokens(self) -> list[int]:
+        ends = self.model.generation_config.eos_token_id
+        return torch.tensor([] if ends is None else ends, dtype=torch.long).flatten().tolist()
+
+    def until_end(self, tokens: list[int]) -> list[int]:
+        ends = (n for n, token in enumerate(tokens) if token in self.end_tokens)
+        return tokens[: next(ends, len(tokens)) + 1]
+
+    def after_picture(self, prompt: str) -> list[int] | None:
+        """The tokens that follow a picture and its first closing token in the prompt.
+
+        None if the earlier ones, or their keys and values, depend on the prompt.
+        """
+        if prompt not in self._splits:
+            family, inputs = family_of(self.model.config), self.encode([_BLANK], [prompt])
+            ids, images = inputs["input_ids"][0].tolist(), family.token_ids(self.model.config)
+            cut = max((n + 2 for n, token in enumerate(ids) if token in images), default=len(ids))
+            reads_ahead = (family.blocks and family.blocks.prefix) or "qformer_input_ids" in inputs
+            self._splits[prompt] = ids[:cut], [] if reads_ahead else ids[cut:]
+        if prompt != PROBE:
+            self.after_picture(PROBE)
+        head, rest = self._splits[prompt]
+        return rest if rest and head == self._splits[PROBE][0] else None
+
+    def prefilled_bytes(self, picture: Path) -> int:
+        """At least the size of the keys and values of a prompt with this picture."""
+        length = self.encode([load_picture(picture)], [PROBE])["input_ids"].shape[1]
+        text = self.model.config.get_text_config()
+        return 2 * text.num_hidden_layers * text.hidden_size * length * self.dtype.itemsize
 
 
 def _processor(name: str, model: Any) -> Any:

@@ -4,6 +4,7 @@ import functools
 import os
 import re
 import unicodedata
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
@@ -30,6 +31,10 @@ def words_of(text: str) -> list[str]:
     return _WORD.findall(_folded(text))
 
 
+def class_name(text: str) -> str:
+    return " ".join(words_of(text))
+
+
 def _tokens_of(text: str) -> tuple[str, ...]:
     return tuple(_TOKEN.findall(_folded(text)))
 
@@ -44,22 +49,39 @@ class Vocabulary:
     def __init__(self, text: str) -> None:
         import inflect
 
+        self._text = text
         self._classes: dict[tuple[str, ...], str | None] = {}
         for line in filter(words_of, text.splitlines()):
             names = [name[0] for part in line.split(",") if (name := _TRIMMED.search(part))]
-            self._classes |= dict.fromkeys(map(_tokens_of, names), " ".join(words_of(names[0])))
-        self.names = set(self._classes.values())
+            self._classes |= dict.fromkeys(map(_tokens_of, names), class_name(names[0]))
+        self.names = {name for name in self._classes.values() if name is not None}
         self._classes |= {pair: self._classes.get((rest,)) for pair, rest in _PAIRS.items()}
         self._longest = max(map(len, self._classes))
         # Forming the plurals of known words is safer than guessing singulars: "bus", "skis".
-        known, plural = (
-            {word for name in self._classes for word in name},
-            inflect.engine().plural_noun,
-        )
+        known = {word for name in self._classes for word in name}
+        self._plural = plural = functools.cache(inflect.engine().plural_noun)
         self._singular = {
             form: word for word in sorted(known) for form in (word + "s", plural(word))
         }
         self._singular |= {word: word for word in known}
+
+    def of_classes(self, names: Iterable[str]) -> "Vocabulary":
+        """A vocabulary of just these classes. Those that this one has keep their synonyms."""
+        kept = set(map(class_name, names))
+        vocabulary = Vocabulary("\n".join([self._text, *sorted(kept - self.names)]))
+        # The other classes' names stay, so that a "hot dog" is still no dog.
+        vocabulary._classes = {k: x if x in kept else None for k, x in vocabulary._classes.items()}
+        vocabulary.names = kept
+        return vocabulary
+
+    def spellings(self) -> dict[str, str]:
+        """Every name of a class, in the singular and in the plural, with its class."""
+        return {
+            " ".join([*words[:-1], form]): name
+            for words, name in self._classes.items()
+            for form in (words[-1], self._plural(words[-1]))
+            if name is not None and words not in _PAIRS
+        }
 
     def mentions(self, text: str) -> list[str]:
         """The class of each mention, in order and with repeats."""

@@ -1,6 +1,7 @@
 """POPE's questions: read from the published files or built from annotations."""
 
 import collections
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ from tvai_mca.eval.coco import Coco, draw
 from tvai_mca.eval.records import Id, as_record, read_records
 
 NEGATIVES = ("random", "popular", "adversarial")
+QUESTION = "Is there {} in the image?"
 _PER_ANSWER = 3  # each image gets this many questions answered "yes", and as many "no"
 
 
@@ -47,15 +49,25 @@ def read_questions(path: Path) -> list[Question]:
 
 def build_questions(coco: Coco, negatives: str, count: int, seed: int) -> list[Question]:
     """Questions on up to `count` of the images that have at least three classes in them."""
-    frequency = collections.Counter(name for names in coco.labels.values() for name in names)
-    together = collections.Counter((a, b) for s in coco.labels.values() for a in s for b in s)
     images = [i for i in coco.sample(len(coco.files), seed) if len(coco.labels[i]) >= _PER_ANSWER]
     if not images:
         raise ValueError(f"no image has {_PER_ANSWER} classes in it, which POPE needs")
-    questions: list[Question] = []
-    for image in images[:count]:
-        present = coco.labels[image]
-        shuffled = sorted(coco.classes, key=lambda name: draw(seed, image, name))
+    pick = pope_objects(coco.labels.values(), coco.classes, negatives, seed)
+    asked = ((coco.files[i], *own) for i in images[:count] for own in pick(i, coco.labels[i]))
+    return [
+        Question(n, file, question(name), label) for n, (file, name, label) in enumerate(asked, 1)
+    ]
+
+
+def pope_objects(
+    labels: Collection[Collection[str]], classes: Collection[str], negatives: str, seed: int
+) -> Callable[[Id, Collection[str]], Iterator[tuple[str, str]]]:
+    """A function from an image and its objects to the objects to ask about, with the answers."""
+    frequency = collections.Counter(name for names in labels for name in names)
+    together = collections.Counter((a, b) for names in labels for a in names for b in names)
+
+    def pick(image: Id, present: Collection[str]) -> Iterator[tuple[str, str]]:
+        shuffled = sorted(classes, key=lambda name: draw(seed, image, name))
         absent = [name for name in shuffled if name not in present]
         if negatives == "popular":
             absent.sort(key=lambda name: -frequency[name])
@@ -63,7 +75,10 @@ def build_questions(coco: Coco, negatives: str, count: int, seed: int) -> list[Q
             absent.sort(key=lambda name: -sum(together[name, other] for other in present))
         shown = [name for name in shuffled if name in present][:_PER_ANSWER]
         for pair in zip(shown, absent, strict=False):
-            for name, label in zip(pair, ("yes", "no"), strict=True):
-                text = f"Is there {'an' if name[0] in 'aeiou' else 'a'} {name} in the image?"
-                questions.append(Question(len(questions) + 1, coco.files[image], text, label))
-    return questions
+            yield from zip(pair, ("yes", "no"), strict=True)
+
+    return pick
+
+
+def question(name: str, form: str = QUESTION) -> str:
+    return form.format(f"{'an' if name[0] in 'aeiou' else 'a'} {name}")

@@ -1,5 +1,6 @@
 """A `Sequence` behind the interface of transformers' caches."""
 
+import copy
 from typing import Any
 
 import torch
@@ -139,6 +140,15 @@ def adopt(cache: Any, anatomy: Anatomy) -> Sequence:
             store.write(index, theirs.keys[:, :, :count], theirs.values[:, :, :count], columns)
     cache.layers = [Layer(sequence, index) for index in range(len(anatomy.groups))]
     return sequence
+
+
+def copy_of(cache: Any, entries: Tensor) -> Any:
+    """A cache of these batch entries, which leaves ours as it is."""
+    sequence, duplicate = copy.copy(cache.layers[0].sequence), copy.copy(cache)
+    sequence.stores = tuple(map(copy.copy, sequence.stores))
+    sequence.select(entries)
+    duplicate.layers = [Layer(sequence, index) for index in range(len(cache.layers))]
+    return duplicate
 
 
 def new_cache() -> Any:

@@ -52,11 +52,6 @@ class Sequence:
     def branches(self) -> int:
         return 1 if self.stores[0].fork is None else 2
 
-    @property
-    def whole(self) -> bool:
-        """Whether it can be cropped to any length and continued from there."""
-        return not self.anatomy.recurrent and not any(store.since for store in self.stores)
-
     def begin(self, tokens: Tokens, first: int, twins: int, ahead: int) -> States:
         """Make room for a pass over `tokens` from `first` on, and return the states to run it on.
 
