@@ -70,7 +70,9 @@ def stages(folder: Path, gpu: bool, quick: bool) -> dict[str, Stage]:
 def run(folder: Path, machine: str, todo: dict[str, Stage], deadline: float) -> dict[str, str]:
     """Return each stage's state: "done", "failed", "cut short" or "not reached"."""
     path = folder / "stages.json"
-    stored = json.loads(path.read_bytes()) if path.exists() else {"machine": machine, "stages": {}}
+    stored: report.Json = {"machine": machine, "stages": {}}
+    if path.exists():
+        stored = json.loads(path.read_bytes())
     if stored["machine"] != machine:
         raise ValueError(f"{folder} holds a report from {stored['machine']}; use another folder")
     states = dict.fromkeys(todo, "not reached") | stored["stages"]

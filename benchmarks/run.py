@@ -56,7 +56,7 @@ class Run:
         print(report.heading(setup), file=log, flush=True)
 
         for name in names:
-            result = setup | {"suite": name, "cases": {}}
+            result: Json = setup | {"suite": name, "cases": {}}
             result = stored[name] = stored.get(name, result) if resume else result
             jobs, deadline = self._jobs(name), time.monotonic() + 60 * self.minutes
             result["skipped"] = [

@@ -14,7 +14,7 @@ from tvai_mca.layout import Layout
 from tvai_mca.plan import START, STOP, Call, make_rows
 from tvai_mca.positions import grid_positions
 from tvai_mca.reference import eager_attention
-from tvai_mca.testing.parity import Parity, compare, upstream
+from tvai_mca.testing.parity import Attention, Parity, compare, upstream
 
 # "twin" is a decode step of both branches of contrast. "training" is a prefill and its gradients.
 PASSES = ("prefill", "training", "decode", "twin")
@@ -165,7 +165,7 @@ class Problem:
             return result[entries][:, :, rows]
 
         def eager(q: Tensor, k: Tensor, v: Tensor, **tables: Tensor) -> Any:
-            oracle = functools.partial(eager_attention, layout=layout, **self.options)
+            oracle: Attention = functools.partial(eager_attention, layout=layout, **self.options)
             if self.kind != "twin":
                 return oracle(q, k, v, rows=rows, **tables)
             boosted = oracle(q[:, :, 1:], *self.boosted_cache(k, v, entries), **tables)
