@@ -149,6 +149,7 @@ def main() -> None:
     parser.add_argument("--passes", nargs="+", choices=(*PASSES, "plain"), default=PASSES)
     parser.add_argument("--features", nargs="*", choices=FEATURES, default=["boost"])
     parser.add_argument("--group", type=int, default=4, help="query heads for each key head")
+    parser.add_argument("--fit", action="store_true", help="report shared memory alone")
     parser.add_argument("--json", action="store_true", help="print one JSON object per kernel")
     options = parser.parse_args()
     for target, dtype, dim, name in itertools.product(
@@ -160,7 +161,8 @@ def main() -> None:
             else:
                 shape, cpu = Shape(1, 2 * options.group, 2, dim, 640), torch.device("cpu")
                 run_once(Problem(name, options.features, shape, cpu, getattr(torch, dtype), True))
-        for report in map(inspect, dict.fromkeys(kernels)):
+        for kernel in dict.fromkeys(kernels):
+            report = Report(kernel.name, kernel.metadata.shared) if options.fit else inspect(kernel)
             if options.json:
                 case = {"target": target, "dtype": dtype, "dim": dim, "pass": name}
                 case |= {"features": options.features, "triton": triton.__version__}

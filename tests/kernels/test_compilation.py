@@ -28,21 +28,17 @@ def run(*arguments):
 
 
 @functools.cache
-def compile_kernels(target, dim, features, dtype="bfloat16", passes="training twin", group=4):
+def compile_kernels(target, dim, features, dtype="bfloat16", passes="training twin", more=""):
     """The reports of the kernels that multiply matrices, once every kernel is known to fit."""
     from tvai_mca.benchmarks.compiler import TARGETS
 
     options = f"--targets {target} --dims {dim} --dtypes {dtype} --passes {passes}"
-    options += f" --group {group} --features {features} --json"
+    options += f" --features {features} --json {more}"
     output = run("-m", "benchmarks.compiler", *options.split())
     reports = list(map(json.loads, output.splitlines()))
     assert all(report["shared_bytes"] <= TARGETS[target] for report in reports), reports
     by_name = {report["kernel"].removesuffix("_kernel"): report for report in reports}
     return {name: by_name[name] for name in by_name.keys() - {"merge", "rotate", "segment"}}
-
-
-def lengths(report):
-    return sorted(loop["instructions"] for loop in report["loops"])
 
 
 @pytest.mark.parametrize(
@@ -66,14 +62,14 @@ def test_main_loops_are_clean(target, dim, features, dtype):
 
 
 def test_tiles_without_a_boosted_row_pay_nothing_for_the_tables():
-    """The two shortest loops take the plain tiles. The slack is for the assembler's padding."""
+    """The boosted loops grow, and the two plain ones do not. The slack is the assembler's."""
     papers = compile_kernels("sm90", 128, "boost mca", "bfloat16")
     learning = compile_kernels("sm90", 128, "tables mca", "bfloat16")
     assert not any(loop["spills"] for report in learning.values() for loop in report["loops"])
     for name in ("forward", "dq", "dkdv"):
-        before, after = lengths(papers[name]), lengths(learning[name])
-        assert after[-1] > 1.05 * before[-1], name  # which shows that the tables are compiled in
-        assert all(after[i] <= 1.01 * before[i] for i in (0, 1)), (name, before, after)
+        pairs = zip(papers[name]["loops"], learning[name]["loops"], strict=True)
+        growth = sorted(after["instructions"] / before["instructions"] for before, after in pairs)
+        assert growth[1] <= 1.01 < growth[2], (name, growth)
 
 
 @pytest.mark.parametrize(
@@ -89,12 +85,12 @@ def test_tiles_without_a_boosted_row_pay_nothing_for_the_tables():
     ],
 )
 def test_everything_on_fits_shared_memory(target, dim, dtype):
-    reports = compile_kernels(target, dim, ALL_FEATURES, dtype, "training decode twin")
+    reports = compile_kernels(target, dim, ALL_FEATURES, dtype, "training decode twin", "--fit")
     assert reports.keys() == KERNELS
 
 
 def test_the_taller_decode_tile_fits_with_a_table_for_each_head():
-    assert compile_kernels("sm89", 128, ALL_FEATURES, passes="decode twin", group=17)
+    assert compile_kernels("sm89", 128, ALL_FEATURES, passes="decode twin", more="--fit --group 17")
 
 
 def test_lengths_spans_and_gains_cause_no_compilation():

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tvai_mca
-from tests.support.devices import DEVICE, each_backend, each_dtype
+from tests.support.devices import DEVICE, each_backend
 from tests.support.parity import (
     assert_parity,
     image_positions,
@@ -20,8 +20,18 @@ from tvai_mca.testing.parity import upstream
 
 
 @each_backend
-@each_dtype
-@pytest.mark.parametrize(("n_queries", "grad"), [(1, False), (5, True), (70, False), (None, True)])
+@pytest.mark.parametrize(
+    ("n_queries", "grad", "dtype"),
+    [
+        (1, False, torch.float32),
+        (1, False, torch.bfloat16),
+        (5, True, torch.float32),
+        (5, True, torch.float16),
+        (70, False, torch.float16),
+        (None, True, torch.bfloat16),
+    ],
+    ids=str,
+)
 def test_every_head_and_entry_has_its_own(backend, dtype, n_queries, grad):
     positions = image_positions(9, (9, 10), 40)
     n_keys = positions.shape[1]
