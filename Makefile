@@ -5,7 +5,7 @@ BIN := .venv/bin
 .PHONY: demo test lint benchmark gpu-report
 
 demo: .venv/cli
-	$(BIN)/tvai-mca describe $(ARGS)
+	$(BIN)/tvai-mca describe --preset smolvlm-256m $(ARGS)
 
 test: .venv/test
 	$(BIN)/python -m pytest -n 2 $(ARGS)

@@ -8,7 +8,7 @@ import pytest
 from tvai_mca.eval.assistant import Assistant
 from tvai_mca.eval.results import Results
 
-# The settings of an arm as release 0.2.0 wrote them.
+# The settings of an arm as release 0.1.0 wrote them.
 OLD_SETTINGS = {
     "format": 1,
     "alpha": 0.2,
@@ -38,7 +38,7 @@ def contents(folder):
 
 
 def as_released(folder):
-    """Leave out of `run.json` all that release 0.2.0 did not write."""
+    """Leave out of `run.json` all that release 0.1.0 did not write."""
     stored = json.loads((folder / "run.json").read_bytes())
     arms = stored["run"]["settings"]
     arms |= {arm: {key: own[key] for key in OLD_SETTINGS} for arm, own in arms.items()}

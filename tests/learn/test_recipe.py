@@ -14,7 +14,7 @@ from tvai_mca.learn.names import Names
 
 @pytest.fixture
 def marked(synonyms):
-    """Each token of a text that is marked, with + for a fresh present object and - for an absent."""
+    """The marked tokens of a text: + for a fresh present object, and - for an absent one."""
     tokenizer = smolvlm.processor().tokenizer
     classes = ["dog", "hot dog", "person", "fire hydrant", "quokka"]
     names = Names(load_vocabulary(synonyms).of_classes(classes), tokenizer)

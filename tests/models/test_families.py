@@ -13,6 +13,7 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 import tvai_mca
+from tests.models import family_table
 from tests.support.devices import DEVICE, needs_triton
 from tests.support.models import (
     BOOST,
@@ -57,6 +58,13 @@ model_of, stock_of = functools.cache(ours), functools.cache(make_model)
 def set_to(family, method):
     apply(model_of(family), method)
     return model_of(family)
+
+
+def test_the_docs_list_what_this_sweep_runs():
+    if len(SUPPORTED) < len(families.SHIPPED):
+        pytest.skip("this release of transformers lacks some families")
+    page = family_table.PAGE.read_text(encoding="utf-8")
+    assert page == family_table.with_tables(page, model_of), "run tests.models.family_table"
 
 
 def test_every_family_has_a_tiny_model():
@@ -150,11 +158,12 @@ def test_the_kernels(family, mca):
 
 
 @pytest.mark.parametrize("family", ["llava", "instructblip", "llama4", "qwen3_5", "gemma4"])
-def test_del_frees_the_model_and_the_cache_at_once(family):
+@pytest.mark.parametrize("method", [BOOST, TVAI], ids=["boost", "contrast"])
+def test_del_frees_the_model_and_the_cache_at_once(family, method):
     generate(ours(family), padded_batch(family))  # lazy imports keep frames, and so their models
     gc.disable()
     try:
-        model = ours(family)
+        model = ours(family, method)
         output = generate(model, padded_batch(family))
         held = [*model.modules(), cache_of(output).layers[0].sequence]
         left = [weakref.ref(own) for own in held]

@@ -284,6 +284,12 @@ def test_forward_refuses():
     packed = {"position_ids": torch.tensor([[0, 1, 2, 0, 1, 2]], device=DEVICE)}
     with pytest.raises(ValueError, match="packed samples only without a cache"):
         model(batch["input_ids"], **packed, **{CACHE: transformers.DynamicCache()})
+    with pytest.raises(ValueError, match="neither count the tokens"):
+        model(
+            **batch,
+            position_ids=packed["position_ids"].cumsum(dim=1) * 2 + torch.arange(6, device=DEVICE),
+            tvai={"positions": "manhattan"},
+        )
     caches = transformers.DynamicCache(), transformers.DynamicCache()
     with pytest.raises(ValueError, match="not EncoderDecoderCache"):
         model(**batch, **{CACHE: transformers.EncoderDecoderCache(*caches)})

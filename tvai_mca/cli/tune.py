@@ -66,7 +66,7 @@ def run(options: Namespace) -> None:
         report = tuning.examine("report", unseen, arms, whole=True)
         if PartialState().is_main_process:
             print(
-                f"Learned on {len(seen)} photos. The table is {mix:.0%} of the way from recall to precision."
+                f"Learned on {len(seen)} photos. The dial from recall to precision is at {mix:.0%}."
             )
             _conclude(folder, arms, report, len(unseen))
 

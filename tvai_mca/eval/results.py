@@ -81,7 +81,7 @@ class Results:
         if not self._path.exists():
             return {"format": FORMAT, "versions": versions(), "processes": 0}
         stored = _open(self._path)
-        if "processes" not in stored:  # 0.2.0 did not count them
+        if "processes" not in stored:  # release 0.1.0 did not count them
             names = (_ROWS.fullmatch(path.name) for path in self.folder.iterdir())
             numbers = [int(name[1]) for name in names if name]
             stored["processes"] = max(numbers, default=-1) + 1

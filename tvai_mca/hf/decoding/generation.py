@@ -74,6 +74,7 @@ class Generation:
         try:
             self.request.model(input_ids=ids, position_ids=position_ids, tvai=Probe())
         except Probe as probe:
+            probe.__traceback__ = None  # whose frames hold the probe, and so would keep the model
             return Rows.pop(
                 probe.inputs, family_of(self.decoder.tvai_config).per_token, position_ids
             )

@@ -13,6 +13,7 @@ from tvai_mca.hf.models.decoders import check_vouched_for
 from tvai_mca.hf.models.families import family_of
 from tvai_mca.hf.runtime.cache import adopt, new_cache
 from tvai_mca.hf.runtime.passes import Decode, Prefill
+from tvai_mca.hf.runtime.position_ids import position_ids, sample_starts
 from tvai_mca.hf.runtime.prefill import Course, chart, plan_prefill, rows_to_run
 from tvai_mca.hf.runtime.refusals import check_inputs
 from tvai_mca.hf.runtime.request import OURS, Handover, Request, by_name
@@ -77,9 +78,8 @@ def _plan(decoder: Any, inputs: dict[str, Any]) -> _Planned:
 
     anatomy, cache = anatomy_of(decoder), _cache(decoder, given_cache, keywords)
     sequence = None if cache is None else adopt(cache, anatomy)
-    opens = _sample_starts(
-        request, given_positions, batch, count, sequence.length if sequence else 0
-    )
+    past = 0 if sequence is None else sequence.length
+    opens = sample_starts(request, given_positions, batch, range(past, past + count))
     if opens.any():
         if given_cache is not None or anatomy.recurrent:
             raise ValueError(
@@ -87,7 +87,7 @@ def _plan(decoder: Any, inputs: dict[str, Any]) -> _Planned:
             )
         cache = sequence = None
     course = chart(decoder, request, sequence, opens)
-    new = Rows.pop(keywords, family.per_token, _position_ids(given_positions, course).to(device))
+    new = Rows.pop(keywords, family.per_token, position_ids(given_positions, course).to(device))
     rows = rows_to_run(course, new, sequence.checkpoint if sequence else None, decoder)
     prefill = plan_prefill(course, decoder, request, anatomy, sequence, device)
 
@@ -168,44 +168,3 @@ def _cache(decoder: Any, given: Any, keywords: dict[str, Any]) -> Any:
             raise ValueError("a filled cache cannot be continued under gradient checkpointing")
         return None
     return new_cache() if given is None and option(keywords, decoder.config, "use_cache") else given
-
-
-def _position_ids(given: Tensor | None, course: Course) -> Tensor:
-    """What RoPE gets for the new tokens: the caller's positions, or under MCA ours."""
-    tokens = course.history.tokens
-    if course.history.scheme != "raster":
-        return tokens.positions()[:, course.past :]
-    if given is None:
-        return tokens.indices[:, course.past :]
-    return given.expand(*given.shape[:-2], len(tokens.ids), tokens.length - course.past)
-
-
-def _sample_starts(
-    request: Request, ids: Tensor | None, batch: int, count: int, past: int
-) -> Tensor:
-    """(B, count): where the position ids begin another sample, as TRL's packing makes them.
-
-    transformers reads any jump in them so, unless there is a mask. Under MCA, whose own positions
-    jump, a sample begins where they return to 0.
-    """
-    opens = torch.zeros(batch, count, dtype=torch.bool, device="cpu")
-    if (
-        ids is not None and ids.ndim == 3
-    ):  # of several axes, only a leading fourth one counts tokens
-        ids = ids[0] if len(ids) == 4 else None
-    mca, mask = request.settings.mca, request.inputs.get("attention_mask")
-    if (
-        ids is None
-        or request.generating is not None
-        or count == 1
-        or (mask is not None and not mca)
-    ):
-        return opens
-    ids, real = (
-        ids.cpu().expand(batch, count),
-        request.per_token("attention_mask", past, past + count, batch),
-    )
-    opens[:, 1:] = ids[:, 1:] == 0 if mca else ids.diff() != 1
-    if real is not None:
-        opens &= real.bool() & (real.cumsum(dim=1) > 1)
-    return opens
