@@ -132,8 +132,10 @@ def test_the_users_own_classes_in_json_lines_or_csv(cli, model, coco, tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("l.csv", b"image;objects\nval/11.jpg;dog", "a comma between"),
-        ("l.csv", b"image,objects\nval/11.jpg,dog,cat", "line 2 has too many commas"),
+        ("l.csv", b"file,objects\nval/11.jpg,dog", "columns image and objects"),
+        ("l.csv", b"image,objects\nval/11.jpg,dog,cat", "line 2 has too many fields"),
+        ("l.csv", b'image;objects\nval/11.jpg;"dog', "not a CSV"),
+        ("l.csv", b"image;objects\nval/11.jpg;dog, cat", "at least two images"),
         ("l.csv", b"image,objects\nval/11.jpg,caf\xe9", "UTF-8"),
         ("l.csv", b"image,objects\nval/99.jpg,dog", "no picture"),
         ("l.csv", b"image,objects\nval/11.jpg,", "names no object"),

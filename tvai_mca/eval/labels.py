@@ -4,7 +4,7 @@ import csv
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tvai_mca.eval.coco import Coco, draw
 from tvai_mca.eval.objects import Vocabulary, class_name, load_vocabulary
@@ -60,18 +60,25 @@ def _names(record: Record) -> list[str]:
 
 def _read_csv(path: Path) -> Iterable[Record]:
     try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            reader = csv.DictReader(file, restval="", skipinitialspace=True, strict=True)
-            reader.fieldnames = [name.strip().lower() for name in reader.fieldnames or ()]
-            rows = [as_record(row, f"{path}, line {reader.line_num}") for row in reader]
+        lines = path.read_text(encoding="utf-8-sig").splitlines(keepends=True)
+        for delimiter in ",;\t":  # the one that gives the two columns
+            names = [
+                name.strip().lower() for name in next(csv.reader(lines, delimiter=delimiter), [])
+            ]
+            if {"image", "objects"} <= set(names):
+                form: dict[str, Any] = {
+                    "delimiter": delimiter,
+                    "skipinitialspace": True,
+                    "strict": True,
+                }
+                reader = csv.DictReader(lines[1:], names, restval="", **form)
+                rows = [as_record(row, f"{path}, line {reader.line_num + 1}") for row in reader]
+                break
+        else:
+            raise ValueError(f"the first line of {path} must name the columns image and objects")
     except (UnicodeDecodeError, csv.Error) as error:
         raise ValueError(f"{path} is not a CSV file in UTF-8: {error}") from None
-    if not {"image", "objects"} <= set(reader.fieldnames):
-        raise ValueError(
-            f"{path} needs the columns image and objects, with a comma between; its first line "
-            f"has {reader.fieldnames}"
-        )
     for row in rows:
         if any(row.get(None) or ()):  # type: ignore[call-overload]
-            raise ValueError(f"{row.origin} has too many commas; put its objects in quotes")
-    return [row for row in rows if any(row[name] for name in ("image", "objects"))]
+            raise ValueError(f"{row.origin} has too many fields; put its objects in quotes")
+    return [row for row in rows if row["image"] or row["objects"]]

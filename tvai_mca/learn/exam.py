@@ -34,7 +34,7 @@ def examine(
             {"id": f"{p.id} {text}", "image_id": p.id, "prompt": text},
             p.path,
             text,
-            label and _ANSWER_TOKENS,
+            _ANSWER_TOKENS if label else None,
         )
         for p, text, label in [*asked, *quiz]
     ]

@@ -89,7 +89,8 @@ class Fit:
         self, pool: Sequence[Photo], table: Tensor, n: int, rng: random.Random
     ) -> list[Lesson | None]:
         """This process's, in a drawn order, and None while only other processes have one."""
-        settings, lessons = with_table(self.teacher.stock, table), []
+        settings = with_table(self.teacher.stock, table)
+        lessons: list[Lesson] = []
         batches = own_batches(pool, self.batch_size)
         for turn, photos in enumerate(batches):
             scene = self.look(tuple(photo.path for photo in photos))

@@ -78,7 +78,7 @@ class Teacher:
         with torch.no_grad():
             stock = scene.logits(asks, captions, self.stock)
         logits = scene.logits(asks, captions, settings)
-        gradients = []
+        gradients: list[Tensor] = []
         for own, theirs, caption, photo in zip(logits, stock, captions, photos, strict=True):
             # One caption at a time, because the loss makes several float32 copies of its logits.
             own = own.detach().requires_grad_()
