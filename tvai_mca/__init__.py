@@ -2,7 +2,7 @@
 
 from tvai_mca import eval, lens
 from tvai_mca.hf.config import configure
-from tvai_mca.hf.models.families import Family, register_family
+from tvai_mca.hf.models.families import Blocks, Family, register_family
 from tvai_mca.interface import attention
 from tvai_mca.layout import Layout
 from tvai_mca.method.grids import Grid
@@ -11,6 +11,7 @@ from tvai_mca.positions import grid_positions
 
 __version__ = "0.2.0"
 __all__ = [
+    "Blocks",
     "Family",
     "Grid",
     "Layout",

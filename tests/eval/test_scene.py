@@ -20,6 +20,7 @@ class TinyAssistant(Assistant):
     def __init__(self, family):
         self.family, self.model, self._splits = family, ours(family), {}
         self.model.generation_config.suppress_tokens = [PAD, *range(IMAGE, 64)]
+        self.model.generation_config.cache_implementation = "static"
         self.processor = self.tokenizer = self
         self.pad_token_id, self.encodings = PAD, 0
 

@@ -8,7 +8,7 @@ from tests.support import smolvlm
 from tvai_mca.eval.objects import load_vocabulary
 from tvai_mca.eval.tally import Tally
 from tvai_mca.learn import losses
-from tvai_mca.learn.choose import choose_mix
+from tvai_mca.learn.choose import choose_mix, objection
 from tvai_mca.learn.names import Names
 
 
@@ -81,3 +81,22 @@ def test_the_dial_keeps_the_recall_that_is_asked_for(recall, expected):
         return Tally({"recall": np.array([[found, 10]] * 9)})
 
     assert choose_mix(tally(5), {0: tally(6), 0.5: tally(5), 1: tally(4)}, recall) == expected
+
+
+@pytest.mark.parametrize(
+    ("scores", "recall", "expected"),
+    [
+        ((1, 5, 8), 1, None),
+        ((2, 9, 9), 1, "it invents no fewer objects"),
+        ((0, 0, 8), 1, "it loses too much recall"),
+        ((1, 4, 8), 0.7, None),
+        ((1, 5, 7), 1, "it answers questions worse"),
+    ],
+)
+def test_a_table_must_beat_stock_without_a_clear_loss(scores, recall, expected):
+    def tally(invented, found, right):
+        counts = {"chair_s": invented, "chair_i": invented, "recall": found, "accuracy": right}
+        return Tally({name: np.array([[count, 10]] * 9) for name, count in counts.items()})
+
+    part = {"stock": tally(2, 5, 8), "tuned": tally(*scores)}
+    assert objection([part, part], recall) == expected

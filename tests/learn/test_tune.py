@@ -62,7 +62,7 @@ def test_it_encodes_each_photo_once_and_reports_on_others(
 
 @pytest.mark.parametrize("better", [True, False])
 def test_it_writes_the_table_or_stock(cli, tune, model, coco, tmp_path, monkeypatch, better):
-    monkeypatch.setattr(command, "is_better", lambda *_: better)
+    monkeypatch.setattr(command, "objection", lambda *_: None if better else "it is worse")
     assert (
         "holds stock" in cli(*tune, "--alpha", 0.5, "--candidates", 4, "--output", tmp_path)
     ) != better

@@ -96,7 +96,9 @@ def test_any_other_type_is_refused_at_load(model_type):
 def test_with_everything_off_it_equals_eager(family):
     models, alone = (set_to(family, OFF), stock_of(family)), make_batch(family, "I9")
     mask = alone.pop("attention_mask")
-    for batch in (padded_batch(family), padded_batch(family, "right"), alone):
+    with_gap = continued(padded_batch(family), padded_batch(family)["input_ids"], [5, 6, 7, 8])
+    with_gap["attention_mask"][1, -4:-1] = 0
+    for batch in (padded_batch(family), padded_batch(family, "right"), with_gap, alone):
         real = batch.get("attention_mask", mask).bool()
         assert_close(*(model(**batch).logits[real] for model in models))
     assert_same(*(generate(model, padded_batch(family), 8) for model in models))

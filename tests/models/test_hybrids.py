@@ -46,6 +46,13 @@ def test_compiled_steps(family):
 
 
 @torch.no_grad()
+def test_a_compiled_forward(family):
+    model, batch = ours(family), make_batch(family, "9")
+    torch.compiler.reset()
+    assert_close(*(own(**batch).logits for own in (torch.compile(model, backend="eager"), model)))
+
+
+@torch.no_grad()
 def test_a_hand_written_loop(family):
     model, batch = ours(family, BOOST), make_batch(family, "3I4")
     expected, output = generate(model, batch, **WORDS_ONLY), model(**batch, use_cache=True)
@@ -69,7 +76,11 @@ def test_what_a_state_cannot_do_is_refused(family):
         model(
             batch["input_ids"][:, -4:], position_ids=batch["input_ids"].new_tensor([[0, 1, 0, 1]])
         )
-    cache = cache_of(generate(model, batch))
+    first = generate(model, batch, **WORDS_ONLY)
+    cache, turn = cache_of(first), per_token(continued(batch, first.sequences, [7]))
+    turn["attention_mask"][0, -4] = 0
+    with pytest.raises(ValueError, match="hides tokens"):
+        generate(model, turn, **{CACHE: cache})
     cache.crop(-5)
-    with pytest.raises(ValueError, match="once it has been cropped"):
+    with pytest.raises(ValueError, match="cropped or interrupted"):
         generate(model, per_token(batch), **{CACHE: cache})

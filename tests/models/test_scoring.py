@@ -43,6 +43,13 @@ def test_settings_for_one_call_leave_the_models_own(family):
     assert tvai_mca.configure(model) == before
 
 
+def test_guidance_runs_with_the_calls_settings():
+    batch = make_batch("llava", "3I4")
+    options = {"guidance_scale": 2.0, "negative_prompt_ids": batch["input_ids"][:, -4:]}
+    actual = generate(ours("llava"), batch, tvai={"preset": "off"}, **options)
+    assert_same(actual, generate(make_model("llava"), batch, **options))
+
+
 def test_threads_keep_their_own_settings_on_one_model():
     model, batch = ours("llava"), make_batch("llava", "3I4", "2I1")
     methods, outputs = [OFF, TVAI, with_mca(BOOST), with_tables(TVAI)], {}

@@ -310,6 +310,25 @@ def test_part_of_an_image_is_refused_where_tokens_look_ahead():
         model(ids[:, 7:], token_type_ids=types[:, 7:], **{CACHE: cache})
 
 
+def test_subclasses_that_pass_their_arguments_on():
+    class Base(transformers.LlavaModel):
+        def forward(self, *args, **kwargs):
+            return super().forward(*args, **kwargs)
+
+    class Whole(transformers.LlavaForConditionalGeneration):
+        def generate(self, *args, **kwargs):
+            return super().generate(*args, **kwargs)
+
+    model, expected = make_model("llava"), ours("llava")
+    model.__class__, model.model.__class__ = Whole, Base
+    model.set_attn_implementation(NAME)
+    apply(model, TVAI)
+    ids, _, pixels = make_batch("llava", "3I4").values()
+    assert torch.equal(model.model(ids, pixels)[0], expected.model(ids, pixels)[0])
+    tokens = (own.generate(ids, pixel_values=pixels, max_new_tokens=9) for own in (model, expected))
+    assert torch.equal(*tokens)
+
+
 def test_tuples_and_the_base_model():
     model, batch = ours("llava"), make_batch("llava", "3I4")
     logits, cache, *_ = model(**batch, return_dict=False)

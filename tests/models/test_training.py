@@ -77,7 +77,10 @@ def test_packed_samples_equal_the_unpacked_run(backend, family, mca):
 def test_outside_training_each_packed_sample_has_its_own_boost(method):
     model, batch = ours("llava", method), make_batch("llava", "3I", "I5", "9", side="right")
     expected = model(**batch).logits[batch["attention_mask"].bool()]
-    torch.testing.assert_close(model(**packed(batch)).logits[0], expected, atol=1e-4, rtol=0)
+    by_starts = packed(batch) | {"position_ids": None}
+    by_starts["cu_seq_lens_q"] = torch.tensor([0, 19, 40, 49], dtype=torch.int32)
+    for inputs in (packed(batch), by_starts):
+        torch.testing.assert_close(model(**inputs).logits[0], expected, atol=1e-4, rtol=0)
 
 
 def test_thirty_steps_follow_the_dense_mask_methods_loss():

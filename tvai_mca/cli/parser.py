@@ -70,7 +70,7 @@ def make_parser() -> Parser:
     _chair(tune, prompt=True)
     about = "the share of stock's recall to keep; less buys precision (default: %(default)s)"
     tune.add_argument("--recall", type=_explaining(_share), default=1.0, help=about)
-    about = "mixes of the two learned tables to try (default: %(default)s)"
+    about = "mixes of the first and the last learned table to try (default: %(default)s)"
     tune.add_argument("--candidates", type=positive, default=3, help=about)
     return parser
 

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import json
+import math
 from argparse import Namespace
 from collections.abc import Mapping
 from pathlib import Path
@@ -25,7 +26,7 @@ from tvai_mca.eval.runner import Job, digest, lock
 from tvai_mca.eval.scene import Scene
 from tvai_mca.eval.tally import Tally
 from tvai_mca.files import write_object
-from tvai_mca.learn.choose import choose_mix, is_better
+from tvai_mca.learn.choose import choose_mix, objection
 from tvai_mca.learn.exam import examine
 from tvai_mca.learn.figure import draw_tables
 from tvai_mca.learn.fit import Fit, with_table
@@ -68,7 +69,7 @@ def run(options: Namespace) -> None:
             print(
                 f"Learned on {len(seen)} photos. The dial from recall to precision is at {mix:.0%}."
             )
-            _conclude(folder, arms, report, len(unseen))
+            _conclude(folder, arms, report, len(unseen), options.recall)
 
 
 class _Tuning:
@@ -93,7 +94,8 @@ class _Tuning:
         facts = [(digest(photo.path), sorted(photo.objects)) for photo in photos]
         how = options.seed, options.batch_size, PartialState().num_processes, self.stock.to_json()
         new_tokens = min(options.max_new_tokens, _MOST_LEARNED_TOKENS)
-        first, second = Fit(
+        pools = math.ceil(len(photos) / self.pool_size)
+        first, *_, last = Fit(
             Teacher(
                 self.assistant,
                 self.labels._replace(photos=photos),
@@ -101,7 +103,7 @@ class _Tuning:
                 options.prompt,
                 new_tokens,
             ),
-            [photos[n : n + self.pool_size] for n in range(0, len(photos), self.pool_size)],
+            [photos[n::pools] for n in range(pools)],
             lambda paths: self.look(paths, self.stock.positions),
             options.batch_size,
             options.seed,
@@ -110,7 +112,7 @@ class _Tuning:
         ).run()
 
         def mixed(share: float) -> Settings:
-            return with_table(self.stock, torch.lerp(first, second, share).round(decimals=3))
+            return with_table(self.stock, torch.lerp(first, last, share).round(decimals=3))
 
         shares = np.linspace(0, 1, max(2, options.candidates)).tolist()
         arms = {"stock": self.stock} | {f"mix{n}": mixed(share) for n, share in enumerate(shares)}
@@ -157,22 +159,22 @@ def _conclude(
     arms: Mapping[str, Settings],
     report: Mapping[str, Mapping[str, Tally]],
     count: int,
+    recall: float,
 ) -> None:
     print(f"On {count} other photos, which neither learning nor that choice has seen:")
     for title, tallies in report.items():
         print(f"\n{title}")
         print_scores(tallies)
-    tallies = next(iter(report.values()))
-    better = is_better(tallies["tuned"], tallies["stock"])
+    fault = objection(report.values(), recall)
     preset, learned, figure = (folder / name for name in _OUTPUTS)
     _write_settings(learned, arms["tuned"])
-    _write_settings(preset, arms["tuned" if better else "stock"])
+    _write_settings(preset, arms["stock" if fault else "tuned"])
     draw_tables(arms["tuned"], figure)
     print(f"\n{figure} shows the table.")
-    if better:
+    if fault is None:
         print(f"To use the tuned settings: --preset {preset}")
     else:
-        print(f"Stock did no worse, so {preset} holds stock. The table is in {learned}.")
+        print(f"The table is in {learned}, but {fault}. So {preset} holds stock.")
 
 
 def _write_settings(path: Path, settings: Settings) -> None:

@@ -15,6 +15,8 @@ from tvai_mca.hf.models.decoders import our_decoders
 from tvai_mca.hf.runtime.cache import copy_of
 from tvai_mca.method.settings import Settings
 
+_OWN_CACHE = {"cache_implementation": None}  # whatever kind the checkpoint asks for
+
 
 class Ask(NamedTuple):
     """A prompt about the picture at this place in a scene."""
@@ -46,7 +48,7 @@ class Scene:
 
         with our_decoders(assistant.model)[0].register_forward_pre_hook(note, with_kwargs=True):
             off = {"preset": "off", "positions": positions}
-            self._cache = assistant.generate(inputs | head, 1, tvai=off)[CACHE]
+            self._cache = assistant.generate(inputs | head, 1, tvai=off, **_OWN_CACHE)[CACHE]
         self._head |= {name: head[name] for name in ("input_ids", "attention_mask")}
 
     def answers(
@@ -62,7 +64,9 @@ class Scene:
         for _, same in itertools.groupby(sorted(range(len(asks)), key=length), length):
             while batch := list(itertools.islice(same, len(self.paths))):
                 inputs, _ = self._inputs([asks[index] for index in batch], [[]] * len(batch))
-                output = self.assistant.generate(inputs, new_tokens, tvai=vars(settings), **options)
+                output = self.assistant.generate(
+                    inputs, new_tokens, tvai=vars(settings), **_OWN_CACHE, **options
+                )
                 found |= zip(
                     batch, map(self.assistant.until_end, output.sequences.tolist()), strict=True
                 )

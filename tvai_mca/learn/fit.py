@@ -1,6 +1,6 @@
-"""Two phases of learning: first to name what is there, then to leave out what is not.
+"""Learning in phases: first to name what is there, then more and more to leave out what is not.
 
-The first raises recall and the second spends it, so a mix of their tables is a dial between them.
+The first raises recall and the others spend it, so a mix of the first and the last table is a dial.
 """
 
 import dataclasses
@@ -26,7 +26,11 @@ from tvai_mca.learn.losses import Charges
 from tvai_mca.method.settings import Settings
 
 # Each phase's learning rate and charges.
-PHASES = ((0.05, Charges(absent=0.0, repeat=1.0)), (0.035, Charges(absent=2.0, repeat=0.5)))
+PHASES = (
+    (0.05, Charges(absent=0.0, repeat=1.0)),
+    (0.035, Charges(absent=2.0, repeat=0.5)),
+    (0.035, Charges(absent=4.0, repeat=0.5, found=-0.6)),
+)
 # Photos that fit in memory together are gone through this many times in each phase.
 _ROUNDS = 2
 
@@ -38,7 +42,7 @@ def with_table(stock: Settings, table: Tensor) -> Settings:
 
 @dataclasses.dataclass(frozen=True)
 class Fit:
-    """A *pool* is as many photos as fit in memory, prefilled. A *round* captions one and learns.
+    """A *pool* is photos that fit in memory together, prefilled. A *round* captions one and learns.
 
     look: gives the scene of some pictures, and remembers a pool's worth of them.
     path: where the state is saved after each round. `key` says what it is the state of.

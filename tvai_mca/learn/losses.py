@@ -17,10 +17,12 @@ _NEVER = -1e4
 
 
 class Charges(NamedTuple):
-    """The price of the chance to name an absent object, and of that to repeat three tokens."""
+    """The price of the chance to name an absent object, to repeat three tokens, and to name a
+    present object for the first time."""
 
     absent: float
     repeat: float
+    found: float = 0.0
 
 
 class Marks(NamedTuple):
@@ -60,9 +62,8 @@ def caption_loss(logits: Tensor, stock_logits: Tensor, marks: Marks, charges: Ch
     # Where the stock model is about to name an object, prefer a present one that is still unnamed.
     about_to = (stock[:, marks.names] * (marks.good | marks.bad)).sum(dim=1)
     choice = torch.where(marks.good.any(dim=1), about_to * softplus(bad - good), bad.exp())
-    charged = (
-        charges.absent * bad.exp().sum() + charges.repeat * ours[tuple(marks.repeats)].exp().sum()
-    )
+    chances = bad.exp(), ours[tuple(marks.repeats)].exp(), good.exp()
+    charged = sum(price * chance.sum() for price, chance in zip(charges, chances, strict=True))
 
     drift = -torch.linalg.vecdot(stock, ours)
     end, stock_end = ends.logsumexp(dim=1).clamp(max=-1e-6), stock[:, marks.ends].sum(dim=1)

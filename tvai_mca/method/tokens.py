@@ -19,7 +19,7 @@ class Tokens(NamedTuple):
     ids: token ids, or UNKNOWN_ID.
     real: False for padding.
     image: True for image and video tokens.
-    block: True for tokens that see the whole of their run.
+    block: True for tokens that see the whole of their run, which padding need not break.
     opens: True where a row that holds several samples begins another.
     advance, offset: a token's place is the sum of the advances before it, plus its offset.
         Text advances by 1. Under MCA a grid's last token advances by its number of levels.
@@ -77,6 +77,13 @@ class Tokens(NamedTuple):
         )
         apart = Tokens._make(empty.index_put((sample, column), own) for empty, own in pairs)
         return function(apart)[sample, column]
+
+    def with_gaps(self) -> "Tokens":
+        """In raster order, with places for the padding between real tokens, which windows count."""
+        latest = self.indices.masked_fill(~self.real, -1).cummax(dim=1).values
+        previous = torch.nn.functional.pad(latest, (1, -1), value=-1)
+        gap = (self.indices - previous - 1) * (self.real & (previous >= 0))
+        return self._replace(advance=1 + gap, offset=gap)
 
     def places(self) -> Tensor:
         """Positions that run on through a row's samples. Padding is just before the next token."""

@@ -1,10 +1,12 @@
 """The wrappers around stock `generate`, which itself runs unchanged."""
 
 import copy
+import functools
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
+from transformers import UnbatchedClassifierFreeGuidanceLogitsProcessor
 
 from tvai_mca import ops
 from tvai_mca.hf.compat import implementation, pop_cache, resolved_generation_config
@@ -23,7 +25,7 @@ _PER_TOKEN = ("attention_mask", "position_ids", "token_type_ids")
 def generate(stock: Stock, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not (decoders := our_decoders(model)):
         return stock(model, *args, **kwargs)
-    decoder, kwargs = decoders[0], by_name(stock, args, kwargs)
+    decoder, kwargs = decoders[0], by_name(model, "generate", args, kwargs)
     given = kwargs if kwargs.get("inputs") is None else kwargs | {"input_ids": kwargs["inputs"]}
     if isinstance(outer := given.get("tvai"), Generation):  # a larger model has handed the call on
         given = given | {name: outer.request.inputs.get(name) for name in OURS}
@@ -101,7 +103,12 @@ def get_processors(
 ) -> Any:
     processors = stock(model, generation_config, *args, **kwargs)
     generation = (kwargs.get("model_kwargs") or {}).get("tvai")
-    if generation is None or generation.contrast.gamma == 1:
+    if generation is None:
+        return processors
+    for own in processors:
+        if isinstance(own, UnbatchedClassifierFreeGuidanceLogitsProcessor) and own.model is model:
+            own.model = functools.partial(model, tvai=vars(generation.request.settings))
+    if generation.contrast.gamma == 1:
         return processors
     return with_cut_off(processors, generation.contrast, sampling=generation_config.do_sample)
 

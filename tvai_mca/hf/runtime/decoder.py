@@ -45,7 +45,7 @@ def run(stock: Callable[..., Any], decoder: Any, /, *args: Any, **kwargs: Any) -
             return output
         return _replaced(output, None, output.last_hidden_state, lambda states: states[:, -1:])
     if isinstance(sent, Probe):
-        sent.inputs = by_name(type(decoder).forward, args, kwargs)
+        sent.inputs = by_name(decoder, "forward", args, kwargs)
         raise sent
     if (name := implementation(decoder.config)) is None:
         raise ValueError(
@@ -55,7 +55,7 @@ def run(stock: Callable[..., Any], decoder: Any, /, *args: Any, **kwargs: Any) -
     if name != NAME:
         check_mca_applies(decoder.tvai_config, name)
         return stock(decoder, *args, **kwargs)
-    planned = _plan(decoder, by_name(type(decoder).forward, args, kwargs))
+    planned = _plan(decoder, by_name(decoder, "forward", args, kwargs))
     return _finish(decoder, planned, stock(decoder, **planned.keywords))
 
 

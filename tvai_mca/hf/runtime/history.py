@@ -56,6 +56,8 @@ def continue_history(
     tokens = _all_tokens(before, request, config, scheme, new, opens, labelled)
     if new.start:
         tokens = _with_masks(tokens, request, scheme)
+    if scheme == "raster":
+        tokens = tokens.with_gaps()
     labels = None
     if labelled and generated and before is not None and before.labels is not None:
         labels = before.labels[:, : new.start]

@@ -11,9 +11,12 @@ def sample_starts(request: Request, given: Tensor | None, batch: int, new: range
     """(B, new tokens): True where a row begins another sample, as TRL's packing makes them.
 
     transformers reads any jump in the ids so, unless there is a mask. MCA's own positions jump, so
-    under MCA a sample begins where the ids return to their first value.
+    under MCA a sample begins where the ids return to their first value. `cu_seq_lens_q`, which
+    collators make for FlashAttention, lists the starts outright.
     """
     opens = torch.zeros(batch, len(new), dtype=torch.bool, device="cpu")
+    if (starts := request.inputs.get("cu_seq_lens_q")) is not None and batch == 1:
+        return opens.index_fill(1, starts[1:-1].cpu().long(), True)
     if given is not None and given.ndim == 3:  # only a leading fourth axis counts tokens
         given = given[0] if len(given) == 4 else None
     if given is None or request.generating is not None or len(new) == 1:

@@ -80,7 +80,9 @@ def chart(decoder: Any, request: Request, sequence: Sequence | None, opens: Tens
         before, request, config, new, opens, labelled=labelled, generated=generated
     )
     first = past if checkpoint is None or generated else checkpoint.token
-    refusals.check_tokens(history, request, decoder, first, family_of(config).blocks_of(config))
+    refusals.check_tokens(
+        history, request, decoder, first, past, family_of(config).blocks_of(config)
+    )
 
     tokens, branch = history.tokens, None
     boosted = (

@@ -93,7 +93,8 @@ def selected(state: Any, entries: Tensor | slice = slice(None)) -> Any:
         x = (
             x[entries.to(x.device) if isinstance(entries, Tensor) else entries] if x.ndim else x
         ).clone()
-        torch._dynamo.mark_static_address(x)  # as transformers marks its own, for CUDA graphs
+        if not torch.compiler.is_compiling():
+            torch._dynamo.mark_static_address(x)  # as transformers marks its own, for CUDA graphs
         return x
 
     duplicate = copy.copy(state)

@@ -49,9 +49,9 @@ def check_inputs(given: Mapping[str, Any], decoder: Any, model: Any, blocks: Blo
 
 
 def check_tokens(
-    history: History, request: Request, decoder: Any, first: int, blocks: Blocks | None
+    history: History, request: Request, decoder: Any, first: int, past: int, blocks: Blocks | None
 ) -> None:
-    """The pass runs the tokens from `first` on."""
+    """The pass runs the tokens from `first` on, and those from `past` on are new."""
     tokens, inputs = history.tokens, request.inputs
     # Only token ids outside training are surely text, which MCA leaves as it is.
     if (
@@ -63,9 +63,9 @@ def check_tokens(
             "MCA is configured, but no image_mask says which tokens are image; for text alone, "
             "pass one that is all False. Trainer keeps it only with remove_unused_columns=False."
         )
-    if first and (tokens.block[:, first - 1] & tokens.block[:, first]).any():
+    if first and tokens.block[:, first - 1 : past + 1].all(dim=1).any():
         raise ValueError(  # cached tokens cannot look ahead
-            f"the cache ends inside a bidirectional block, at token {first}. "
+            f"the cache ends inside a bidirectional block, at token {past}. "
             "Pass the block whole, and give prefill_chunk_size a value that does not split it."
         )
     if blocks is not None and blocks.prefix and tokens.by_sample(_block_after_text).any():
@@ -93,7 +93,7 @@ def refuse_activated_lora(decoder: Any) -> None:
 
 
 def _block_after_text(tokens: Tokens) -> Tensor:
-    return tokens.block & ((tokens.real & ~tokens.block).cumsum(dim=1) > 0)
+    return tokens.block & tokens.real & ((tokens.real & ~tokens.block).cumsum(dim=1) > 0)
 
 
 @functools.cache

@@ -114,10 +114,12 @@ class Request:
             tokens.ids if ids is None else ids.long(),
             tokens.real if mask is None else mask.bool(),
         )
-        prompt = real & self.in_prompt(start + tokens.indices)
+        prompt = self.in_prompt(start + tokens.indices)
         if (image := read("image_mask")) is None:
             image = torch.isin(ids, ids.new_tensor(family.token_ids(config)))
-        tokens = tokens._replace(ids=ids, real=real, image=image.bool() & prompt, opens=opens)
+        tokens = tokens._replace(
+            ids=ids, real=real, image=image.bool() & real & prompt, opens=opens
+        )
 
         if scheme != "raster":  # MCA's mask replaces the family's own
             grids = family.grids
@@ -162,7 +164,7 @@ class Request:
 def send_along(stock: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Wraps the model that sees token ids. Its decoder gets only embeddings, so add a request."""
     if not is_ours(kwargs.get("tvai")) and implementation(model.config.get_text_config()) == NAME:
-        request = _request(model, by_name(type(model).forward, args, kwargs))
+        request = _request(model, by_name(model, "forward", args, kwargs))
         kwargs = {name: x for name, x in kwargs.items() if name not in OURS} | {"tvai": request}
     return stock(model, *args, **kwargs)
 
@@ -172,9 +174,19 @@ def is_ours(tvai: Any) -> bool:
     return tvai is not None and type(tvai).__module__.startswith("tvai_mca.hf.")
 
 
-def by_name(method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    names = list(inspect.signature(method).parameters)[1:] if args else []
-    return dict(zip(names, args, strict=False)) | kwargs
+def by_name(
+    module: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> dict[str, Any]:
+    """A call's arguments as keywords. A subclass that takes `*args` has its base's names."""
+    if not args:
+        return kwargs
+    methods = (vars(cls)[method] for cls in type(module).__mro__ if method in vars(cls))
+    for function in methods:
+        parameters = list(inspect.signature(function).parameters.values())[1 : 1 + len(args)]
+        names = [own.name for own in parameters if own.kind is own.POSITIONAL_OR_KEYWORD]
+        if len(names) == len(args):
+            return dict(zip(names, args, strict=True)) | kwargs
+    raise TypeError(f"{method} got {len(args)} positional arguments; pass them by name")
 
 
 @torch.compiler.disable

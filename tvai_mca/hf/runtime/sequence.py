@@ -27,9 +27,9 @@ class Checkpoint(NamedTuple):
 
 
 class Sequence:
-    """`length` counts the stored tokens. An interrupted call leaves one that can be continued.
+    """`length` counts the stored tokens.
 
-    states: the recurrent layers' after `length` tokens; None if a crop has lost them.
+    states: the recurrent layers' after `length` tokens; None if they cannot be taken back there.
     torn: whether a pass was interrupted as it ran tokens again.
     prompt_length: set while `generate` decodes.
     """
@@ -61,12 +61,21 @@ class Sequence:
         if first < self.length and self.checkpoint is not None:
             states = self.checkpoint.states
         if states is None:
-            raise ValueError("a cache with recurrent layers cannot go on once it has been cropped")
+            raise ValueError("recurrent layers cannot go on from a cropped or interrupted answer")
+        known = self.history.tokens.resize(first) if states and self.history else None
+        if known is not None and (known.real & ~tokens.real[:, :first]).any():
+            raise ValueError(
+                "attention_mask hides tokens that the cache's recurrent layers have read, such as "
+                "the padding after a finished answer; run the conversation again without the cache"
+            )
         self.torn = first < self.length
         for store in self.stores:
             store.rewind(first)
             if store.since and store.since > _first_seen(store, tokens, first):
-                raise ValueError("the cache was cropped to tokens that its sliding window has left")
+                raise ValueError(
+                    "this call needs tokens that the cache's sliding window has left, as it does "
+                    "after a crop, or if a new mask hides cached tokens under MCA"
+                )
             if not torch.is_inference_mode_enabled():
                 store.thaw()
             extra = max(store.share(tokens.length, ahead), twins)
@@ -152,7 +161,8 @@ def _first_seen(store: Store, tokens: Tokens, first: int) -> int:
     """The first token in the window of any token from `first` on, later ones included."""
     assert store.window is not None
     tokens = tokens.resize(tokens.length + 1)
-    places = tokens.places()
-    lowest = places.masked_fill(~tokens.real, places.max())[:, first:].amin(dim=1, keepdim=True)
-    seen = (tokens.real & (places > lowest - store.window.size)).any(dim=0)
-    return max(0, min(int(seen.int().argmax()), first - store.window.size + 1))
+    keys, reach = tokens.keys(), store.window.size - 1
+    assert keys.places is not None
+    earliest = (keys.places - reach).minimum(keys.levels).masked_fill(~keys.real, keys.places.max())
+    seen = (keys.real & (keys.places >= earliest[:, first:].amin(dim=1, keepdim=True))).any(dim=0)
+    return max(0, min(int(seen.int().argmax()), first - reach))
