@@ -51,6 +51,7 @@ from tvai_mca.hf.models import families
 each_family = pytest.mark.parametrize(
     "family", [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in SUPPORTED]
 )
+OLDEST = transformers.__version__.startswith("5.17.")
 WORDS_ONLY = {"suppress_tokens": list(range(IMAGE, 64))}
 model_of, stock_of = functools.cache(ours), functools.cache(make_model)
 
@@ -111,7 +112,8 @@ def test_it_equals_the_two_pass_method(family, method):
     model = set_to(family, method)
     output = generate(model, batch, 12)
     assert_matches_two_pass(output, oracle(family), batch, method)
-    assert_same(generate(model, batch, 12, cache_implementation="static"), output)
+    if not (family == "llama4" and OLDEST):  # in which the stock model takes no static cache
+        assert_same(generate(model, batch, 12, cache_implementation="static"), output)
 
 
 @each_family
@@ -130,6 +132,8 @@ def test_one_forward_scores_an_answer_as_generate_does(family):
 def test_a_second_turn_equals_a_fresh_run(family, method):
     if FAMILIES[family].leading or family == "paligemma":
         pytest.skip("the model reads its whole prompt again")
+    if family == "ernie4_5_vl_moe" and OLDEST:
+        pytest.skip("in this release the stock model cannot go on from a cache")
     model, batch = set_to(family, method), make_batch(family, "9I2", "2I2")
     first = generate(model, batch, 30, **WORDS_ONLY)
     turn = continued(batch, first.sequences, [7, 8])

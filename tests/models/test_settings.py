@@ -8,6 +8,7 @@ import tvai_mca
 from tests.support.models import NAME
 from tvai_mca.benchmarks.tiny_models import make_config, make_model
 from tvai_mca.hf.config import settings_of
+from tvai_mca.method.presets import Size, changed
 from tvai_mca.method.settings import parse_layers
 
 # As the first release writes it. Every later one must read it.
@@ -117,3 +118,12 @@ def test_bad_settings_file_is_explained(tmp_path, text, message):
     (tmp_path / "s.json").write_text(text)
     with pytest.raises(ValueError, match=message):
         tvai_mca.configure(make_model("llava", NAME), preset=tmp_path / "s.json")
+
+
+@pytest.mark.parametrize(("name", "size"), [("smolvlm-256m", (30, 9)), ("smolvlm-500m", (32, 15))])
+def test_a_learned_preset_fits_its_own_model_alone(name, size):
+    settings = changed(tvai_mca.Settings(gamma=2), Size(*size), name)
+    assert (settings.alpha, settings.beta, settings.gamma) == (0, 0, 1)
+    assert settings.gains.any()
+    with pytest.raises(ValueError, match=f"a table for {size[0]} layers of {size[1]} heads"):
+        tvai_mca.configure(make_model("llava", NAME), preset=name)

@@ -100,3 +100,14 @@ def test_pipeline(model):
     (result,) = pipeline(conversation, max_new_tokens=8, return_full_text=False)
     tokens = generate(model, smolvlm.encode(conversation), 8).sequences[0, -8:]
     assert result["generated_text"].strip() == smolvlm.processor().decode(tokens).strip()
+
+
+def test_the_learned_preset_equals_the_two_pass_method_and_names_the_cat(model):
+    inputs = smolvlm.encode(smolvlm.messages(CAT, "What animal is this?"))
+    settings = tvai_mca.configure(model, preset="smolvlm-256m")
+    output, method = generate(model, inputs, 6), two_pass.Method(**settings.tables)
+    assert "cat" in smolvlm.processor().decode(output.sequences[0, -6:]).lower()
+    try:
+        assert_matches_two_pass(output, two_pass.install(model), inputs, method)
+    finally:
+        model.set_attn_implementation("tvai_triton")

@@ -54,5 +54,8 @@ def stock_config_class(model: Any) -> Any:
     """The config class of the transformers model that this one is or extends, if there is one."""
     for cls in type(model).__mro__:
         if cls.__module__.startswith("transformers.models.") and "forward" in vars(cls):
-            return getattr(cls, "config_class", None)
+            declared = getattr(cls, "config_class", None)
+            # Some decoders declare the config of the whole model.
+            text = getattr(declared, "sub_configs", {}).get("text_config")
+            return text if type(vars(model).get("config")) is text else declared
     return None

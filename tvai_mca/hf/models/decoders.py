@@ -60,7 +60,7 @@ def check_class(model: Any, config: Any) -> None:
     stock, text = stock_config_class(model), config.get_text_config().model_type
     if config.model_type in FAMILIES.keys() - SHIPPED and text not in _REASONS:
         _vouched_for.add(text)
-    if stock is None or config.model_type in FAMILIES:
+    if stock is None or FAMILIES.keys() & {config.model_type, stock.model_type}:
         return
     if stock.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.keys() - VERIFIED:
         raise unknown_family(stock.model_type)
