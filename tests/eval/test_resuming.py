@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from tvai_mca.eval.assistant import Assistant
 from tvai_mca.eval.results import Results
+from tvai_mca.eval.scene import Scene
 
 # The settings of an arm as release 0.1.0 wrote them.
 OLD_SETTINGS = {
@@ -92,7 +92,7 @@ def test_images_may_be_more_or_fewer_but_not_others(results):
         ("tvai.0.jsonl", '{"image_id": 1}\n{"image_id": 1, "caption": "x"}\n', "the same image_id"),
         ("run.json", "[]", "must be a JSON object"),
         ("run.json", '{"format": 1, "run": 3}', "must be a JSON object"),
-        ("run.json", '{"format": 1, "run": {"settings": {"tvai": {}}}}', "alpha"),
+        ("run.json", '{"format": 1, "run": {"settings": {"tvai": {"alpha": "x"}}}}', "alpha"),
         ("run.json", '{"format": 2}', "upgrade"),
     ],
 )
@@ -114,13 +114,13 @@ def test_format_1_results_open_whole(tmp_path):
 @pytest.fixture
 def asked(monkeypatch):
     """The prompts that reach the model."""
-    encode, prompts = Assistant.encode, []
+    answers, prompts = Scene.answers, []
 
-    def noted(self, pictures, texts):
-        prompts.extend(texts)
-        return encode(self, pictures, texts)
+    def noted(self, asks, *args):
+        prompts.extend(ask.prompt for ask in asks)
+        return answers(self, asks, *args)
 
-    monkeypatch.setattr(Assistant, "encode", noted)
+    monkeypatch.setattr(Scene, "answers", noted)
     return prompts
 
 
@@ -133,7 +133,7 @@ def test_a_released_folder_goes_on_with_more_images_but_not_with_other_pictures(
     assert "[" not in cli(*command, "--images", 1)
     as_released(tmp_path / "run")
     assert "2 images" in cli(*command, "--images", 2)
-    assert len(asked) == 2 * per_image
+    assert len(asked) == 2 * 2 * per_image  # images and arms
     other = shutil.copytree(coco, tmp_path / "other")
     for path in other.glob("val/*.jpg"):
         shutil.copy(coco / "val" / ("12.jpg" if path.stem == "11" else "11.jpg"), path)

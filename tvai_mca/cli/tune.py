@@ -27,7 +27,7 @@ from tvai_mca.eval.scene import Scene
 from tvai_mca.eval.tally import Tally
 from tvai_mca.files import write_object
 from tvai_mca.learn.choose import choose_mix, objection
-from tvai_mca.learn.exam import examine
+from tvai_mca.learn.exam import Exam
 from tvai_mca.learn.figure import draw_tables
 from tvai_mca.learn.fit import Fit, with_table
 from tvai_mca.learn.lessons import Teacher
@@ -95,14 +95,9 @@ class _Tuning:
         how = options.seed, options.batch_size, PartialState().num_processes, self.stock.to_json()
         new_tokens = min(options.max_new_tokens, _MOST_LEARNED_TOKENS)
         pools = math.ceil(len(photos) / self.pool_size)
+        taught = self.labels._replace(photos=photos)
         first, *_, last = Fit(
-            Teacher(
-                self.assistant,
-                self.labels._replace(photos=photos),
-                self.stock,
-                options.prompt,
-                new_tokens,
-            ),
+            Teacher(self.assistant, taught, self.stock, options.prompt, new_tokens),
             [photos[n::pools] for n in range(pools)],
             lambda paths: self.look(paths, self.stock.positions),
             options.batch_size,
@@ -129,9 +124,8 @@ class _Tuning:
         stored = {arm: f"{arm}-{_hash(settings.to_json())[:8]}" for arm, settings in arms.items()}
         by_file = {stored[arm]: settings for arm, settings in arms.items()}
         labels, options = self.labels._replace(photos=photos), self.options
-        parts = examine(
-            self._job(name), labels, by_file, options.prompt, options.drop_repeats, whole
-        )
+        exam = Exam(labels, options.prompt, options.drop_repeats, whole)
+        parts = exam.tallies(self._job(name), by_file)
         return {title: {arm: own[stored[arm]] for arm in arms} for title, own in parts.items()}
 
     def _job(self, name: str) -> Job:

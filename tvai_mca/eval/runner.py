@@ -75,10 +75,8 @@ class Job(NamedTuple):
         progress: tqdm,
     ) -> None:
         """Arms with the same positions share one encoding and prefill of each picture."""
-        look, key = (
-            self.look or functools.cache(functools.partial(Scene, self.assistant)),
-            self.results.key,
-        )
+        look = self.look or functools.cache(functools.partial(Scene, self.assistant))
+        key = self.results.key
         asked = [(entry, item) for entry, items in enumerate(batch.values()) for item in items]
         for arm, settings in arms.items():
             left = [(entry, item) for entry, item in asked if item.row[key] not in done[arm]]

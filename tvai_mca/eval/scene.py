@@ -104,10 +104,8 @@ class Scene:
             head[CACHE] = copy_of(self._cache, entries)
         else:
             pictures = [load_picture(self.paths[ask.entry]) for ask in asks]
-            head, rests = (
-                self.assistant.encode(pictures, [ask.prompt for ask in asks]),
-                [[]] * len(asks),
-            )
+            head = self.assistant.encode(pictures, [ask.prompt for ask in asks])
+            rests = [[]] * len(asks)
         last = [head["input_ids"].shape[1] + len(rest) - 1 for rest in rests]
         tails = [rest + answer for rest, answer in zip(rests, answers, strict=True)]
         return _extended(head, tails, self.assistant.processor.tokenizer.pad_token_id), last

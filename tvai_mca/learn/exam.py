@@ -1,9 +1,10 @@
 """Scoring settings on labelled photos: captions, questions, and a prompt that was not taught."""
 
-from collections.abc import Mapping, Sequence
+import dataclasses
+from collections.abc import Mapping
 
 from tvai_mca.eval import captions, questions
-from tvai_mca.eval.labels import Labels
+from tvai_mca.eval.labels import Labels, Photo
 from tvai_mca.eval.question_files import pope_objects, question
 from tvai_mca.eval.runner import Item, Job
 from tvai_mca.eval.tally import Tally
@@ -13,46 +14,49 @@ from tvai_mca.method.settings import Settings
 _ANSWER_TOKENS = 8
 
 
-def examine(
-    job: Job,
-    labels: Labels,
-    arms: Mapping[str, Settings],
-    prompt: str,
-    drop_repeats: bool,
-    whole: bool,
-) -> dict[str, dict[str, Tally]]:
-    """By a title for each part of the exam, each arm's tally. Unless `whole`, it has one part."""
-    photos = labels.photos
-    prompts = dict.fromkeys([prompt, UNTAUGHT] if whole else [prompt])
-    asked = [(photo, text, None) for text in prompts for photo in photos]
-    pick = pope_objects([p.objects for p in photos], labels.vocabulary.names, "adversarial", seed=0)
-    quiz = [
-        (p, question(name), label) for p in photos for name, label in pick(p.id, p.objects)
-    ] * whole
-    items = [
-        Item(
-            {"id": f"{p.id} {text}", "image_id": p.id, "prompt": text},
-            p.path,
-            text,
-            _ANSWER_TOKENS if label else None,
-        )
-        for p, text, label in [*asked, *quiz]
-    ]
-    answers, truth = job.answers(items, arms), [photo.objects for photo in photos]
+@dataclasses.dataclass(frozen=True)
+class Exam:
+    """Unless it is `whole`, an exam has only the captions under `prompt`."""
 
-    def of_captions(texts: Sequence[str]) -> Tally:
-        return captions.tally(texts, truth, labels.vocabulary, drop_repeats)
+    labels: Labels
+    prompt: str
+    drop_repeats: bool
+    whole: bool
 
-    parts = {
-        f'"{text}"' + (" (not taught)" if text != prompt else ""): {
-            arm: of_captions(own[n * len(photos) :][: len(photos)]) for arm, own in answers.items()
-        }
-        for n, text in enumerate(prompts)
-    }
-    if quiz:
-        ids, truths = [photo.id for photo, _, _ in quiz], [label for _, _, label in quiz]
-        parts[f"{len(quiz)} yes-or-no questions"] = {
-            arm: questions.tally(own[len(asked) :], truths, ids, "official")
-            for arm, own in answers.items()
-        }
-    return parts
+    def tallies(self, job: Job, arms: Mapping[str, Settings]) -> dict[str, dict[str, Tally]]:
+        """By a title for each part of the exam, each arm's tally."""
+        photos, vocabulary = self.labels
+        titles = {self.prompt: f'"{self.prompt}"'}
+        if self.whole:
+            titles.setdefault(UNTAUGHT, f'"{UNTAUGHT}" (not taught)')
+        quiz = self._quiz() if self.whole else []
+        items = [_item(photo, prompt) for prompt in titles for photo in photos]
+        items += [_item(photo, text, _ANSWER_TOKENS) for photo, text, _ in quiz]
+        answers = {arm: iter(own) for arm, own in job.answers(items, arms).items()}
+
+        truth, parts = [photo.objects for photo in photos], {}
+        for title in titles.values():
+            parts[title] = {
+                arm: captions.tally(
+                    [next(own) for _ in photos], truth, vocabulary, self.drop_repeats
+                )
+                for arm, own in answers.items()
+            }
+        if quiz:
+            ids, labels = [photo.id for photo, _, _ in quiz], [label for _, _, label in quiz]
+            parts[f"{len(quiz)} yes-or-no questions"] = {
+                arm: questions.tally([*own], labels, ids, "official")
+                for arm, own in answers.items()
+            }
+        return parts
+
+    def _quiz(self) -> list[tuple[Photo, str, str]]:
+        """POPE's adversarial questions, each with its photo and its answer."""
+        photos, vocabulary = self.labels
+        pick = pope_objects([p.objects for p in photos], vocabulary.names, "adversarial", seed=0)
+        return [(p, question(name), label) for p in photos for name, label in pick(p.id, p.objects)]
+
+
+def _item(photo: Photo, prompt: str, new_tokens: int | None = None) -> Item:
+    row = {"id": f"{photo.id} {prompt}", "image_id": photo.id, "prompt": prompt}
+    return Item(row, photo.path, prompt, new_tokens)

@@ -72,10 +72,8 @@ class Fit:
             desc="learning", total=sum(sizes), initial=done, unit="photo", disable=quiet
         ) as bar:
             for n in range(state["rounds"], len(rounds)):
-                phase, rng = (
-                    phases[n],
-                    random.Random(f"{self.seed} {n} {PartialState().process_index}"),
-                )
+                phase = phases[n]
+                rng = random.Random(f"{self.seed} {n} {PartialState().process_index}")
                 lessons = self._lessons(rounds[n], table.detach(), n, rng)
                 rate, charges = PHASES[phase]
                 for step, lesson in enumerate(lessons):

@@ -31,12 +31,8 @@ def layer_boosts(settings: Settings, depth: int, device: torch.device) -> tuple[
 
 
 def _strengths(settings: Settings, depth: int) -> list[tuple[float, float, float]]:
-    alpha, beta, text, image = (
-        settings.alpha,
-        settings.beta,
-        settings.text_layers,
-        settings.image_layers,
-    )
+    alpha, text = settings.alpha, settings.text_layers
+    beta, image = settings.beta, settings.image_layers
     return [(alpha * (layer in text), beta * (layer in image), 0.0) for layer in range(depth)]
 
 

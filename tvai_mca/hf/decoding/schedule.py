@@ -30,21 +30,17 @@ def decode_steps(
     alone = all(store.fork in (None, prompt - 1) for store in sequence.stores)
     while True:
         left = prompt + budget - sequence.length
-        count = min(sequence.make_room(left if left > 0 else _STEPS_AT_ONCE), _STEPS_AT_ONCE)
-        tokens = sequence.length + torch.arange(
-            min(count, left) if left > 0 else count, device="cpu"
-        )
-        routes = to_device(
-            tuple(_route(sequence, s, tokens, blocks, alone) for s in sequence.stores), device
-        )
+        left = left if left > 0 else _STEPS_AT_ONCE  # a custom loop may go past the budget
+        count = min(sequence.make_room(left), left, _STEPS_AT_ONCE)
+        tokens = sequence.length + torch.arange(count, device="cpu")
+        routes = tuple(_route(sequence, store, tokens, blocks, alone) for store in sequence.stores)
+        routes = to_device(routes, device)
         tokens = tokens.to(device)
         positions = position + (tokens - prompt).view(-1, *[1] * position.ndim).to(position)
         positions = positions.repeat_interleave(branches, dim=-1)
         offsets = tokens[:, None] - torch.arange(branches, device=device)
         for i, position_ids in enumerate(positions):
-            own = tuple(
-                Route(Plan(plan.rows[i], *plan[1:]), columns[i]) for plan, columns, _ in routes
-            )
+            own = tuple(Route(Plan(p.rows[i], *p[1:]), columns[i]) for p, columns, _ in routes)
             stand_in = None
             if prefill.stand_in is not None and sequence.states is not None:
                 stand_in = StandIn(sequence.states, offsets[i], branches=branches)
@@ -76,9 +72,8 @@ def _route(
     window = store.window if store.window is not None and store.window.size < length else None
     if alone and window is None:  # every key is visible, so spare the backends a gather
         known = known._replace(advance=torch.ones_like(known.ids), offset=0 * known.ids)
-    keys = in_columns(
-        group_keys(known, sequence.history.labels, window, blocks), store.held(length)
-    )
+    keys = group_keys(known, sequence.history.labels, window, blocks)
+    keys = in_columns(keys, store.held(length))
     columns = tokens + store.column(0)
     queries = columns.expand(len(known.ids), -1)
     plan = keys.plan(queries >= 0, sort=not keys.is_sorted(), queries=queries, window=window)

@@ -128,10 +128,8 @@ def adopt(cache: Any, anatomy: Anatomy) -> Sequence:
             if length and sequence.states is not None:
                 sequence.states[index] = selected(theirs)
         elif anatomy.owners[index] == index and theirs.is_initialized:
-            store, count = (
-                sequence.stores[group],
-                min(length, theirs.keys.shape[2]) if length else 0,
-            )
+            store = sequence.stores[group]
+            count = min(length, theirs.keys.shape[2]) if length else 0
             if count < length and store.window is None:
                 raise ValueError(f"{NAME} cannot continue a cache that has evicted tokens")
             store.since, store.capacity = length - count, max(count, store.capacity)

@@ -68,12 +68,7 @@ def _plan(decoder: Any, inputs: dict[str, Any]) -> _Planned:
     keywords = {name: x for name, x in inputs.items() if name not in OURS}
     given_cache, given_positions = pop_cache(keywords), keywords.pop("position_ids", None)
     check_inputs(keywords, decoder, request.model, family.blocks_of(config))
-    like = (
-        keywords.get("inputs_embeds")
-        if keywords.get("input_ids") is None
-        else keywords["input_ids"]
-    )
-    assert like is not None
+    like = keywords["inputs_embeds" if keywords.get("input_ids") is None else "input_ids"]
     (batch, count), device = like.shape[:2], like.device
 
     anatomy, cache = anatomy_of(decoder), _cache(decoder, given_cache, keywords)
@@ -93,9 +88,7 @@ def _plan(decoder: Any, inputs: dict[str, Any]) -> _Planned:
 
     real = take(course.history.tokens.real, course.row_tokens) if anatomy.recurrent else None
     return_dict = option(keywords, decoder.config, "return_dict")
-    keywords.pop(
-        "logits_to_keep", None
-    )  # a decoder that drops rows early would drop the wrong ones
+    keywords.pop("logits_to_keep", None)  # Gemma 4 would drop rows that the plan counts on
     keywords |= rows.inputs | {
         "position_ids": rows.position_ids,
         "attention_mask": None if real is None else real.to(device),

@@ -108,11 +108,8 @@ class Prefill(Pass):
             self.observer.prefill(layer, group, call, backend)
         if route.twin_plan is None:
             return ops.attend(call, backend).transpose(1, 2)
-        q, k, v = (
-            call.q[:, :, :n_rows],
-            call.k[:, :, : cached + n_rows],
-            call.v[:, :, : cached + n_rows],
-        )
+        stop = cached + n_rows
+        q, k, v = call.q[:, :, :n_rows], call.k[:, :, :stop], call.v[:, :, :stop]
         plain = call._replace(q=q, k=k, v=v, gains=None, biases=None)
         boosted = call._replace(q=call.q[:, :, n_rows:], plan=route.twin_plan)
         return torch.cat(

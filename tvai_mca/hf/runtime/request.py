@@ -110,10 +110,8 @@ class Request:
         (batch, count), family = opens.shape, family_of(config)
         read = functools.partial(self.per_token, start=start, stop=start + count, batch=batch)
         tokens, ids, mask = Tokens.text(batch, count), read("input_ids"), read("attention_mask")
-        ids, real = (
-            tokens.ids if ids is None else ids.long(),
-            tokens.real if mask is None else mask.bool(),
-        )
+        ids = tokens.ids if ids is None else ids.long()
+        real = tokens.real if mask is None else mask.bool()
         prompt = self.in_prompt(start + tokens.indices)
         if (image := read("image_mask")) is None:
             image = torch.isin(ids, ids.new_tensor(family.token_ids(config)))
