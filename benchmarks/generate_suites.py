@@ -86,8 +86,8 @@ class _Run:
     def end(self) -> None:
         pass
 
-    def generate(self, model: Any, lens: bool = False) -> list[Any]:
-        options = {"cache_implementation": "static"} if self.case.static else {}
+    def generate(self, model: Any, lens: bool = False, **options: Any) -> list[Any]:
+        options |= {"cache_implementation": "static"} if self.case.static else {}
         start = time.perf_counter()
         with tvai_mca.lens.record(model) if lens else contextlib.nullcontext():
             output = model.generate(
@@ -128,6 +128,10 @@ def run_case(case: Case, device: torch.device, quick: bool, backend: str | None)
     }
     if not case.static:
         jobs["ours + lens"] = functools.partial(run.generate, ours, lens=True)
+    if case.model == "SmolVLM":
+        jobs["learned table"] = functools.partial(
+            run.generate, ours, tvai={"preset": "smolvlm-256m"}
+        )
     roles = {"ours": "ours", "two-pass eager": "peer"}
     rows: dict[str, dict[str, Any]] = {name: {"role": roles.get(name, "ceiling")} for name in jobs}
     times: dict[str, list[list[float]]] = {}
