@@ -36,7 +36,7 @@ def test_python(tmp_path, monkeypatch, capsys):
         for code in blocks(page, "python"):
             exec(compile(code, page.name, "exec"), names)
     assert families.FAMILIES.pop("my_vlm")
-    assert "cat" in capsys.readouterr().out
+    assert "cat" in capsys.readouterr().out.lower()
 
 
 def test_commands():

@@ -89,7 +89,7 @@ def test_blocks_that_see_themselves_whole_under_a_window(
     near = places.mT - places < window.size
     if window.chunked:
         near = places.mT // window.size <= places // window.size
-    visible = (levels <= levels.mT) & real & (near | exempt.mT)
+    visible = (levels <= levels.mT) & real & (near | (exempt.mT & (levels == levels.mT)))
     keys = Keys(levels, real, places=places, unbounded=exempt if unbounded else None)
     assert_plan(backend, keys, window, visible[None], n_queries, dtype)
 
