@@ -22,6 +22,7 @@ from tests.support.models import (
     SUPPORTED,
     TVAI,
     WITH_MCA,
+    WORDS_ONLY,
     apply,
     assert_close,
     assert_matches_two_pass,
@@ -52,7 +53,6 @@ each_family = pytest.mark.parametrize(
     "family", [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in SUPPORTED]
 )
 OLDEST = transformers.__version__.startswith("5.17.")
-WORDS_ONLY = {"suppress_tokens": list(range(IMAGE, 64))}
 model_of, stock_of = functools.cache(ours), functools.cache(make_model)
 
 

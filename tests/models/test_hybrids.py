@@ -7,6 +7,7 @@ from tests.models.test_contrast import two_pass_search
 from tests.support.models import (
     BOOST,
     TVAI,
+    WORDS_ONLY,
     assert_close,
     assert_matches_two_pass,
     assert_same,
@@ -18,11 +19,10 @@ from tests.support.models import (
     ours,
     per_token,
 )
-from tvai_mca.benchmarks.tiny_models import IMAGE, make_batch, make_model
+from tvai_mca.benchmarks.tiny_models import make_batch, make_model
 from tvai_mca.hf.compat import CACHE
 
 pytestmark = pytest.mark.parametrize("family", ["qwen3_5", "lfm2_vl"])
-WORDS_ONLY = {"suppress_tokens": list(range(IMAGE, 64))}
 
 
 def test_both_branches_states_follow_the_beams(family):

@@ -9,7 +9,7 @@ import transformers
 
 import tvai_mca
 from tvai_mca.benchmarks import two_pass
-from tvai_mca.benchmarks.tiny_models import FAMILIES, make_config, make_model
+from tvai_mca.benchmarks.tiny_models import FAMILIES, IMAGE, make_config, make_model
 from tvai_mca.benchmarks.two_pass import Method
 from tvai_mca.hf.compat import CACHE
 from tvai_mca.hf.models import families
@@ -20,6 +20,7 @@ NAME = "tvai_triton"
 TVAI = Method(alpha=0.9, beta=0.6, gamma=1.3, text_layers=(0, 1), image_layers=(1, 2))
 BOOST = dataclasses.replace(TVAI, gamma=1.0)
 OFF = Method()
+WORDS_ONLY = {"suppress_tokens": list(range(IMAGE, 64))}
 SUPPORTED = [name for name in FAMILIES if name in families.FAMILIES]
 WITH_MCA = [name for name in SUPPORTED if not isinstance(families.FAMILIES[name].grids, str)]
 

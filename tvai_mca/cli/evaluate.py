@@ -1,14 +1,16 @@
 """`tvai-mca eval`: the stock model beside TVAI, on CHAIR or POPE."""
 
 from argparse import Namespace
+from collections.abc import Sequence
 
 from accelerate import PartialState
 
-from tvai_mca.cli.jobs import Captioning, load_for, make_job
+from tvai_mca.cli.jobs import load_for, make_job
 from tvai_mca.cli.model import summary
 from tvai_mca.cli.tables import print_scores
-from tvai_mca.eval import questions
+from tvai_mca.eval import captions, questions
 from tvai_mca.eval.coco import Coco
+from tvai_mca.eval.objects import load_vocabulary
 from tvai_mca.eval.question_files import build_questions, read_questions
 from tvai_mca.eval.results import Results
 from tvai_mca.eval.runner import Item
@@ -27,10 +29,22 @@ def run(options: Namespace) -> None:
 
 def _chair(options: Namespace) -> Outcome:
     coco = Coco(options.coco, options.split)
-    task = Captioning(options, coco, coco.sample(options.images, options.seed))
+    images, vocabulary = (
+        coco.sample(options.images, options.seed),
+        load_vocabulary(options.synonyms),
+    )
+    truth = [coco.truth(image, vocabulary) for image in images]
+    items = [Item({"image_id": i}, coco.path(coco.files[i]), options.prompt) for i in images]
+
+    def score(texts: Sequence[str]) -> Tally:
+        return captions.tally(texts, truth, vocabulary, options.drop_repeats)
+
+    score([""] * len(images))  # finds a fault in the truth before any model loads
     assistant, settings = load_for(options, options.output)
-    arms = {"stock": assistant.stock(settings), "tvai": settings}
-    return f"{len(task.images)} images", settings, task.tallies(assistant, arms, options.output)
+    run = {"task": "chair", "prompt": options.prompt, "images": images}
+    job = make_job(options, assistant, Results(options.output, "image_id"), "caption", **run)
+    answers = job.answers(items, {"stock": assistant.stock(settings), "tvai": settings})
+    return f"{len(images)} images", settings, {arm: score(own) for arm, own in answers.items()}
 
 
 def _pope(options: Namespace) -> Outcome:

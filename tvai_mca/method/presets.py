@@ -27,7 +27,7 @@ LEARNED = {path.stem: path for path in sorted(Path(__file__).with_name("learned"
 PRESETS = (*STRENGTHS, *LEARNED)
 
 _PAPER_DEPTH = 32
-PAPER_LAYERS = {"text_layers": (5, 21), "image_layers": (10, 31)}
+_PAPER_LAYERS = {"text_layers": (5, 21), "image_layers": (10, 31)}
 
 Preset = str | os.PathLike[str]
 
@@ -39,7 +39,7 @@ class Size(NamedTuple):
     heads: int
 
 
-def scale_layers(bounds: tuple[int, int], depth: int) -> range:
+def _scale_layers(bounds: tuple[int, int], depth: int) -> range:
     """A half-open range of the paper's 32 layers, in a model of `depth`."""
     return range(*(round(bound * depth / _PAPER_DEPTH) for bound in bounds))
 
@@ -48,7 +48,7 @@ def read_preset(preset: Preset, depth: int) -> dict[str, Any]:
     """The settings that a name or a settings file gives. Without tables, it removes a model's."""
     if isinstance(preset, str) and preset in STRENGTHS:
         fields: dict[str, Any] = dict(zip(FIELDS, STRENGTHS[preset], strict=False))
-        fields |= {name: scale_layers(bounds, depth) for name, bounds in PAPER_LAYERS.items()}
+        fields |= {name: _scale_layers(bounds, depth) for name, bounds in _PAPER_LAYERS.items()}
     elif (path := Path(LEARNED.get(str(preset), str(preset)))).is_file():
         fields = read_file(path)
     else:
@@ -73,7 +73,7 @@ def changed(
     changes = ({} if preset is None else read_preset(preset, size.depth)) | named
     settings = dataclasses.replace(settings, **changes)
     check_tables(settings, size)
-    for name in changes.keys() & PAPER_LAYERS.keys():
+    for name in changes.keys() & _PAPER_LAYERS.keys():
         if min(getattr(settings, name), default=0) >= size.depth:
             warnings.warn(f"{name} names none of this model's {size.depth} layers", stacklevel=4)
     return settings

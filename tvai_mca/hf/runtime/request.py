@@ -58,12 +58,8 @@ class Request:
         settings: Settings,
         generating: Generating | None = None,
     ) -> None:
-        self.model, self.inputs, self.settings, self.generating = (
-            model,
-            inputs,
-            settings,
-            generating,
-        )
+        self.model, self.inputs = model, inputs
+        self.settings, self.generating = settings, generating
         self.boost_from = _checked_boost_from(inputs.get("boost_from"))
         self.handover: Handover | None = None
 
