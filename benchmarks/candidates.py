@@ -14,7 +14,7 @@ from tvai_mca.benchmarks.cases import SUITES, Case
 from tvai_mca.checks import first_line
 from tvai_mca.kernels import configs
 from tvai_mca.kernels.tiles import SHIPPED, Tiles
-from tvai_mca.testing.problems import FEATURES, Problem, Shape
+from tvai_mca.testing.problems import FEATURES, PAGES, Problem, Shape
 
 # block_m, block_n, warps and stages, in the order of how much the kernel matters.
 TILES = {
@@ -49,10 +49,12 @@ class Candidate(NamedTuple):
         unrotated = [feature for feature in FEATURES if feature != "rope"]
         if self.kernel == "decode":
             tall = shape._replace(heads=17, kv_heads=1)
-            return [("decode", FEATURES, tall), *(("twin", unrotated, s) for s in (shape, tall))]
+            twins = [("twin", unrotated, s) for s in (shape, tall)]
+            return [("decode", FEATURES, tall), *twins, ("twin", [*unrotated, PAGES], shape)]
         kind = "prefill" if self.kernel == "forward" else "training"
         in_order = [feature for feature in unrotated if feature != "mca"]
-        sets = [FEATURES, unrotated] + [in_order] * self.tiles.tma
+        sets: list[Sequence[str]] = [FEATURES, unrotated] + [in_order] * self.tiles.tma
+        sets += [[*unrotated, PAGES]] * (kind == "prefill")
         return [(kind, features, shape) for features in sets]
 
 

@@ -92,8 +92,9 @@ class Workload(Problem):
             self.q, self.k, self.v = (x.detach().requires_grad_() for x in (self.q, self.k, self.v))
 
     @functools.cached_property
-    def second_cache(self) -> list[Tensor]:
-        return self.boosted_cache(self.k, self.v)
+    def caches(self) -> list[list[Tensor]]:
+        """The keys and values of each branch."""
+        return self.branch_caches(self.k, self.v) if self.kind == "twin" else [[self.k, self.v]]
 
     def layers(self, total_bytes: int) -> list["Workload"]:
         """For a decode step, copies whose caches together have this size.
@@ -104,7 +105,7 @@ class Workload(Problem):
         count = min(1024, -(-total_bytes // (2 * self.k.nbytes))) if self.decodes else 1
         copies = [copy.copy(self) for _ in range(count - 1)]
         for other in copies:
-            other.k, other.v, *other.tails = (x.clone() for x in (self.k, self.v, *self.tails))
+            other.k, other.v = self.k.clone(), self.v.clone()
         return [self, *copies]
 
     def presorted(self) -> "Workload":
@@ -122,7 +123,7 @@ class Workload(Problem):
     def work(self) -> dict[str, float]:
         """Useful floating-point operations, or for a decode step the bytes that it must read."""
         if self.decodes:
-            return {"bytes": float(sum(x.nbytes for x in (self.k, self.v, *self.tails)))}
+            return {"bytes": float(self.k.nbytes + self.v.nbytes)}
         pairs = int(torch.searchsorted(self.positions.sort()[0], self.positions, right=True).sum())
         batch, heads, _, dim, _ = self.shape
         return {"flops": 2.0 * (7 if self.kind == "training" else 2) * pairs * dim * batch * heads}

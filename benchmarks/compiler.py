@@ -26,7 +26,7 @@ from triton.backends.nvidia.compiler import get_ptxas
 
 from tvai_mca.benchmarks.plain_kernel import launch_plain
 from tvai_mca.kernels import backend, configs
-from tvai_mca.testing.problems import FEATURES, PASSES, Problem, Shape
+from tvai_mca.testing.problems import FEATURES, PAGES, PASSES, Problem, Shape
 
 # Bytes of shared memory that one program may use.
 TARGETS = {
@@ -147,7 +147,7 @@ def main() -> None:
     parser.add_argument("--dtypes", nargs="+", default=["bfloat16"])
     parser.add_argument("--dims", nargs="+", type=int, default=[64, 128])
     parser.add_argument("--passes", nargs="+", choices=(*PASSES, "plain"), default=PASSES)
-    parser.add_argument("--features", nargs="*", choices=FEATURES, default=["boost"])
+    parser.add_argument("--features", nargs="*", choices=(*FEATURES, PAGES), default=["boost"])
     parser.add_argument("--group", type=int, default=4, help="query heads for each key head")
     parser.add_argument("--fit", action="store_true", help="report shared memory alone")
     parser.add_argument("--json", action="store_true", help="print one JSON object per kernel")

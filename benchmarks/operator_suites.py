@@ -79,13 +79,13 @@ def _check(p: Workload, result: Tensor) -> None:
     """
     rows = torch.linspace(0, p.n_queries - 1, min(_CHECKED_ROWS, p.n_queries)).long().to(p.device)
     q = p.q[-1:, -1:, rows].detach().float().requires_grad_()
-    k, v = (x[-1:, -1:].detach().float() for x in (p.k, p.v))
+    k, v = (x[-1:, -1:].detach().float() for x in p.caches[0])
     own = p.positions[-1:] if p.decodes else p.positions[rows]
     visible, scale = p.positions <= own[:, None], p.shape.head_dim**-0.5
     g = None if p.mca else (rows == p.n_queries - 1)[:, None] * p.key_gains
     expected = dense_attention(q, k, v, visible, g, scale)
     if p.kind == "twin":
-        k, v = (x[-1:, -1:].float() for x in p.second_cache)
+        k, v = (x[-1:, -1:].float() for x in p.caches[1])
         boosted = dense_attention(q, k, v, visible, g, scale)
         expected = torch.cat([expected[:, :, :1], boosted[:, :, 1:]], dim=2)
     if p.kind == "training":

@@ -81,7 +81,8 @@ def sdpa_dense(p: Workload) -> Runner:
 
 def causal(backend: Any) -> Callable[[Workload], Runner]:
     def prepare(p: Workload) -> Runner:
-        return lambda: _sdpa(p.q, p.k, p.v, backend, is_causal=not p.decodes)
+        k, v = p.caches[0]
+        return lambda: _sdpa(p.q, k, v, backend, is_causal=not p.decodes)
 
     return prepare
 
@@ -137,10 +138,11 @@ def two_caches(plain: str, boosted: str) -> Callable[[Workload], Runner]:
     """Both branches of contrast, each on its own whole cache."""
 
     def prepare(p: Workload) -> Runner:
-        rows, (k, v) = [row.contiguous() for row in p.q.split(1, dim=2)], p.second_cache
-        first = functools.partial(_sdpa, rows[0], p.k, p.v)
+        rows = [row.contiguous() for row in p.q.split(1, dim=2)]
+        (plain_k, plain_v), (k, v) = p.caches
+        first = functools.partial(_sdpa, rows[0], plain_k, plain_v)
         if plain == "eager":
-            first = functools.partial(_eager, rows[0], p.k, p.v, None, None)
+            first = functools.partial(_eager, rows[0], plain_k, plain_v, None, None)
         second: Runner = functools.partial(_eager, rows[1], k, v, None, p.key_gains.to(p.q.dtype))
         if boosted == "flex":
             second = _flex(p, rows[1], k, v, {})

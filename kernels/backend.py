@@ -23,9 +23,20 @@ _STAY = contextlib.nullcontext()
 
 def forward(call: Call, saved: Tensor | None, sums: Tensor | None = None) -> Tensor:
     with _on_device_of(call.q):
-        if call.q.shape[2] <= DECODE_QUERIES:
-            return decode(call, saved, sums)
-        return prefill(call, saved)
+        out = torch.empty_like(call.q)
+        if call.q.shape[2] > DECODE_QUERIES:
+            return prefill(call, out, saved)
+        decode(call, out, saved, sums)
+        return out
+
+
+def paged(call: Call, out: Tensor) -> None:
+    assert call.pages is not None
+    with _on_device_of(call.q):
+        if call.pages.n_steps:  # first, since a chunk may share a page that a step completes
+            decode(call, out, None, None)
+        if call.pages.n_steps < len(call.pages.entries):
+            prefill(call, out, None)
 
 
 def log_sum_exp(call: Call, saved: Tensor) -> Tensor:

@@ -118,9 +118,8 @@ def dq_kernel(
     SPEC: tl.constexpr,
 ):  # fmt: skip
     """Also writes `delta`, for `dkdv_kernel`."""
-    batch, head, index = locate_rows(n_queries, SPEC)
-    tables = Tables(batch, plan, gains, biases, strides, n_queries, n_slots)
-    valid = index < n_queries
+    batch, head, index, valid = locate_rows(None, None, None, n_queries, SPEC)
+    tables = Tables(batch, plan, gains, biases, strides, n_queries, n_slots, None)
     rows = load_rows(tables, index, valid)
     live = rows.start < rows.stop
 
@@ -136,7 +135,7 @@ def dq_kernel(
     q_tile = load_tile(q, batch, head, rows.query, live, SPEC)
     rest = None if q_rest is None else load_tile(q_rest, batch, head, rows.query, live, SPEC)
     queries = Queries(q_tile, head, rows, scale * LOG2_E, cap)
-    keys = Keys(k, v, head // SPEC.group, tables, Rotary(None, None, 0), None)
+    keys = Keys(k, v, head // SPEC.group, tables, Rotary(None, None, 0))
     state = tl.zeros((SPEC.block_m, SPEC.block_d), tl.float32), tl.zeros(index.shape, tl.float32)
     context = (queries, keys, Upstream(d_out_tile, row_lse, row_delta), Rests(rest, k_rest))
     total, ds_sum = walk_keys(_dq_step, None, state, context, tables, rows, SPEC)
@@ -191,7 +190,7 @@ def dkdv_kernel(
 ):  # fmt: skip
     """Also fills `d_slots`, (B, H, 2, Lk), with the gradient of each slot's gain and bias."""
     batch, kv_head, tile = locate(tl.cdiv(n_keys, SPEC.block_n), SPEC.heads // SPEC.group)
-    tables = Tables(batch, plan, gains, biases, strides, n_queries, n_slots)
+    tables = Tables(batch, plan, gains, biases, strides, n_queries, n_slots, None)
     first = tile * SPEC.block_n
     slots = first + tl.arange(0, SPEC.block_n)
     valid = slots < n_keys

@@ -24,6 +24,7 @@ class Spec(NamedTuple):
     dim: tl.constexpr
     rotary_dim: tl.constexpr
     align: tl.constexpr
+    page: tl.constexpr  # keys in a page; 0 if the cache has none
     block_m: tl.constexpr
     block_n: tl.constexpr
     block_d: tl.constexpr
@@ -49,7 +50,7 @@ _on_trial: dict[str, Tiles] = {}
 # Exact float32 products do not run on tensor cores, nor does anything before sm_80. Small tiles
 # suit such products on every card.
 _FLOAT32_TILES = (Tiles(32, 32, 4, 2), Tiles(32, 16, 4, 2), Tiles(16, 16, 4, 1))
-_ROTATE_TILES = (Tiles(64, 0, 4, 1), Tiles(32, 0, 4, 1), Tiles(16, 0, 4, 1))
+_COPY_TILES = (Tiles(64, 0, 4, 1), Tiles(32, 0, 4, 1), Tiles(16, 0, 4, 1))
 
 
 def gpu_kind(capability: tuple[int, int]) -> str:
@@ -83,17 +84,19 @@ def specify(
     cos: Tensor | None = None,
     sin: Tensor | None = None,
     allow_tma: bool = False,
+    paged: bool = False,
+    step_rows: int = 0,
 ) -> tuple[Spec, Tiles]:
-    """Describe a launch of `kernel`, given every tensor that it reads or writes in tiles."""
-    _, heads, n_queries, dim = q.shape
+    """Describe a launch of `kernel`, given every tensor that it reads or writes in tiles.
+
+    `step_rows` is for a decode step: the most rows that a batch entry has.
+    """
+    _, heads, _, dim = q.shape
     group = heads // k.shape[1]
     rotary_dim = 0 if cos is None else cos.shape[2]
     align = alignment(dim, q, k, *others, cos, sin)
-    packed = n_queries * group if kernel == "decode" else 0
-    card = gpu(q.device)
-    return _specify(
-        kernel, card, q.dtype, heads, group, dim, rotary_dim, align, packed > 16, allow_tma
-    )
+    sizes = heads, group, dim, rotary_dim, align, k.shape[2] * paged
+    return _specify(kernel, gpu(q.device), q.dtype, *sizes, step_rows * group > 16, allow_tma)
 
 
 @functools.cache
@@ -106,12 +109,13 @@ def _specify(
     dim: int,
     rotary_dim: int,
     align: int,
+    page: int,
     many_rows: bool,
     allow_tma: bool,
 ) -> tuple[Spec, Tiles]:
     block_d = max(16, triton.next_power_of_2(dim))
-    if kernel == "rotate" or dtype == torch.float32 or card.kind == "sm75":
-        choices = _ROTATE_TILES if kernel == "rotate" else _FLOAT32_TILES
+    if kernel == "copy" or dtype == torch.float32 or card.kind == "sm75":
+        choices = _COPY_TILES if kernel == "copy" else _FLOAT32_TILES
         tiles = choices[(block_d > 64) + (block_d > 128)]
     else:
         tiles = tiles_of(card, card.key(kernel, dim))
@@ -123,7 +127,7 @@ def _specify(
     # Under RoPE each stage holds more: cos, sin and the keys' other halves, or the backward rests.
     if rotary_dim and kernel in ("decode", "dq", "dkdv"):
         tiles = tiles._replace(block_n=max(16, tiles.block_n // 2), stages=min(tiles.stages, 2))
-    fields = heads, group, dim, rotary_dim, align, tiles.block_m, tiles.block_n, block_d
+    fields = heads, group, dim, rotary_dim, align, page, tiles.block_m, tiles.block_n, block_d
     has_ptx = card.kind not in ("amd", "interpreter")
     return Spec(*map(tl.constexpr, (*fields, tiles.stages, tiles.tma, has_ptx))), tiles
 

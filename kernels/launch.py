@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tvai_mca.kernels.configs import Spec
 from tvai_mca.kernels.memory import Strided
-from tvai_mca.kernels.tables import Strides
+from tvai_mca.kernels.tables import Paging, Strides
 from tvai_mca.kernels.tiles import Tiles
 from tvai_mca.plan import Plan
 
@@ -28,7 +28,9 @@ def launch(kernel: Any, grid: tuple[int, ...], spec: Spec, tiles: Tiles, *args: 
             data, batch, head, token, dim = x
             key += data.dtype, data.data_ptr() & 15, batch, head, token.value, dim
         elif kind is Plan:
-            key += [None if table is None else table.data_ptr() & 15 for table in x]
+            key += [None if t is None else (t.dtype, t.data_ptr() & 15) for t in x]
+        elif kind is Paging:
+            key += *(table.data_ptr() & 15 for table in x[:3]), x.stride
         elif kind is Strides:
             key += x
         elif isinstance(x, Tensor):

@@ -58,7 +58,7 @@ def alignment(dim: int, *tensors: Tensor | None) -> int:
 
 @triton.jit
 def pointers(x, batch, head, tokens, dims, SPEC: tl.constexpr):
-    """Addresses of a (tokens, dims) tile. `head` is a scalar, or has one entry per token."""
+    """Addresses of a (tokens, dims) tile. `batch` and `head` are scalars, or one per token."""
     first = batch.to(tl.int64) * x.batch + head.to(tl.int64) * x.head
     if SPEC.align > 1:
         first = first // SPEC.align * SPEC.align

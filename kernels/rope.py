@@ -75,7 +75,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, rest: Tensor | None = None) -> T
     """
     batch, heads, n_tokens, _ = x.shape
     out = torch.empty_like(x)
-    spec, tiles = specify("rotate", x, x, out, cos=cos, sin=sin)
+    spec, tiles = specify("copy", x, x, out, cos=cos, sin=sin)
     launch(
         rotate_kernel, (batch * heads * tiles.count_m(n_tokens),), spec, tiles,
         strided(x), strided(out), strided(rest), table(cos), table(sin),

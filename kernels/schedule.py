@@ -6,6 +6,8 @@ import triton
 import triton.language as tl
 
 from tvai_mca.kernels.tables import load_rows
+from tvai_mca.kernels.tiles import Tiles
+from tvai_mca.plan import Call
 
 _NEVER = tl.constexpr(2**30)
 _HEADS_TOGETHER = tl.constexpr(8)
@@ -37,20 +39,61 @@ def locate(n_tiles, HEADS: tl.constexpr):
 
 
 @triton.jit
-def locate_rows(n_queries, SPEC: tl.constexpr):
-    """This program's batch entry, head and rows. The last rows see most, so they start first."""
-    n_tiles = tl.cdiv(n_queries, SPEC.block_m)
-    batch, head, tile = locate(n_tiles, SPEC.heads)
-    return batch, head, (n_tiles - 1 - tile) * SPEC.block_m + tl.arange(0, SPEC.block_m)
+def entry_rows(pages, position, n_queries):
+    """The entry at a position in the batch, and the range of its rows."""
+    batch, first, stop = position, tl.zeros_like(position), n_queries
+    if pages is not None:
+        batch = tl.load(pages.entries + position)
+        first, stop = tl.load(pages.starts + position), tl.load(pages.starts + position + 1)
+    return batch, first, stop
+
+
+def count_row_tiles(call: Call, tiles: Tiles) -> int:
+    """The programs that `locate_rows` needs for each head."""
+    batch, _, n_rows = call.plan.rows.shape
+    if (pages := call.pages) is None:
+        return batch * tiles.count_m(n_rows)
+    n_chunks = len(pages.entries) - pages.n_steps
+    return n_rows // tiles.block_m - pages.step_rows // tiles.block_m + n_chunks
 
 
 @triton.jit
-def key_span(start, stop):
+def _first_tile(pages, position, SPEC: tl.constexpr):
+    """Numbered so, a ragged batch's tiles need no table, and an entry has at most one too many."""
+    return tl.load(pages.starts + position) // SPEC.block_m + position
+
+
+@triton.jit
+def locate_rows(pages, first_chunk, n_entries, n_queries, SPEC: tl.constexpr):
+    """This program's batch entry, head and rows, and which of those exist.
+
+    The last rows see most, so they start first.
+    """
+    if pages is None:
+        n_tiles = tl.cdiv(n_queries, SPEC.block_m)
+        position, head, tile = locate(n_tiles, SPEC.heads)
+        tile = n_tiles - 1 - tile
+    else:
+        _, head, tile = locate(tl.num_programs(0) // SPEC.heads, SPEC.heads)
+        tile = _first_tile(pages, n_entries, SPEC) - 1 - tile
+        position, later = first_chunk, n_entries
+        while position + 1 < later:
+            middle = (position + later) // 2
+            reached = _first_tile(pages, middle, SPEC) <= tile
+            position, later = tl.where(reached, middle, position), tl.where(reached, later, middle)
+        tile -= _first_tile(pages, position, SPEC)
+    batch, first, stop = entry_rows(pages, position, n_queries)
+    index = first + tile * SPEC.block_m + tl.arange(0, SPEC.block_m)
+    return batch, head, index, index < stop
+
+
+@triton.jit
+def key_span(start, stop, fork):
     """The slots that any of these rows sees, and that all see. Rows that see none do not count."""
     live = start < stop
     last = tl.max(tl.where(live, stop, 0))
     first = tl.minimum(tl.min(tl.where(live, start, _NEVER)), last)
-    full_stop = tl.min(tl.where(live, stop, last))
+    full_stop = tl.min(tl.where(live, fork, last))
     return Span(first, last, tl.max(tl.where(live, start, first)), full_stop)
 
 
@@ -98,8 +141,14 @@ def uniform(x, SPEC: tl.constexpr):
 
 @triton.constexpr_function
 def stages(indirect, depth):
-    """Triton halves the prefetch distance of a loop in which one load gives another's address."""
-    return 2 * depth - 1 if indirect else depth
+    """Triton divides the prefetch distance among a load and the `indirect` ones that address it."""
+    return (indirect + 1) * (depth - 1) + 1
+
+
+@triton.constexpr_function
+def lookups(sorted_keys, paged, labelled):
+    """The longest chain of loads that leads to a key, or to its gain."""
+    return max(sorted_keys + paged, labelled)
 
 
 @triton.jit
@@ -141,12 +190,13 @@ def walk_keys(
     STEP: tl.constexpr, GAVE_UP: tl.constexpr, state, context, tables, rows, SPEC: tl.constexpr
 ):
     """Walk the keys that `rows` see. Only a tile that holds a boosted row runs the boost."""
-    span = key_span(rows.start, rows.stop)
-    SORTED: tl.constexpr = tables.plan.key_order is not None
+    span = key_span(rows.start, rows.stop, rows.fork)
+    PLAIN: tl.constexpr = lookups(tables.plan.key_order is not None, tables.pages is not None, 0)
+    BOOSTED: tl.constexpr = lookups(PLAIN, 0, 1)
     if tables.gains is None:
-        state = walk(STEP, GAVE_UP, state, context, span, SPEC.block_n, SORTED, False, SPEC)
+        state = walk(STEP, GAVE_UP, state, context, span, SPEC.block_n, PLAIN, False, SPEC)
     elif uniform(tl.max(rows.boosted.to(tl.int32)), SPEC) > 0:
-        state = walk(STEP, GAVE_UP, state, context, span, SPEC.block_n, True, True, SPEC)
+        state = walk(STEP, GAVE_UP, state, context, span, SPEC.block_n, BOOSTED, True, SPEC)
     else:
-        state = walk(STEP, GAVE_UP, state, context, span, SPEC.block_n, SORTED, False, SPEC)
+        state = walk(STEP, GAVE_UP, state, context, span, SPEC.block_n, PLAIN, False, SPEC)
     return state

@@ -55,6 +55,11 @@ def boost_slope(s, boosted, gains):
 
 
 @triton.jit
+def mask_other_branch(s, slots, stop, fork):
+    return tl.where((slots < fork) | ((stop - slots) & 1 == 1), s, float("-inf"))
+
+
+@triton.jit
 def mask(s, slots, start, stop):
     """Apply after `boost`, so that no gain can bring a hidden key back."""
     visible = (slots - start).to(tl.uint32) < (stop - start).to(tl.uint32)  # one comparison

@@ -7,9 +7,9 @@ import triton.language as tl
 
 from tvai_mca.kernels.memory import load_described, load_tile
 from tvai_mca.kernels.rope import load_rotated
-from tvai_mca.kernels.score import boost, mask, soft_cap
+from tvai_mca.kernels.score import boost, mask, mask_other_branch, soft_cap
 from tvai_mca.kernels.softmax import dot, update_softmax
-from tvai_mca.kernels.tables import key_biases, key_gains, key_labels, key_tokens
+from tvai_mca.kernels.tables import key_biases, key_gains, key_labels, key_places, key_tokens
 
 LABEL_COLUMNS = tl.constexpr(16)  # the narrowest matrix product
 
@@ -28,14 +28,13 @@ class Queries(NamedTuple):
 
 
 class Keys(NamedTuple):
-    """One head's keys and values: in the plan's order, or, given `fork`, a tail from that slot."""
+    """One head's keys and values."""
 
     k: Any
     v: Any
     head: Any
     tables: Any
     rotary: Any
-    fork: Any
 
 
 @triton.jit
@@ -48,9 +47,9 @@ def load_keys(keys, first, valid, SPEC: tl.constexpr):
         if valid is not None:  # TMA takes no mask, and a weight of zero would not hide a NaN
             v = tl.where(valid[:, None], v, tl.zeros_like(v))
     else:
-        tokens = key_tokens(keys.tables, slots, valid) if keys.fork is None else slots - keys.fork
-        k = load_rotated(keys.k, batch, keys.head, tokens, valid, keys.rotary, SPEC)
-        v = load_tile(keys.v, batch, keys.head, tokens, valid, SPEC)
+        outer, inner = key_places(keys.tables, key_tokens(keys.tables, slots, valid), valid, SPEC)
+        k = load_rotated(keys.k, outer, keys.head, inner, valid, keys.rotary, SPEC)
+        v = load_tile(keys.v, outer, keys.head, inner, valid, SPEC)
     return slots, k, v
 
 
@@ -65,6 +64,8 @@ def modify(s, queries, tables, slots, valid, BOOST: tl.constexpr):
         s = boost(s, rows.boosted[:, None], gains, biases, queries.scale)
     if valid is not None:
         s = mask(s, slots[None, :], rows.start[:, None], rows.stop[:, None])
+        if tables.plan.forks is not None:
+            s = mask_other_branch(s, slots[None, :], rows.stop[:, None], rows.fork[:, None])
     return s
 
 

@@ -14,10 +14,10 @@ _PLANES = tl.constexpr(planes.PLANES)
 _START = tl.constexpr(planes.START)
 _STOP = tl.constexpr(planes.STOP)
 _BOOSTED = tl.constexpr(planes.BOOSTED)
-_FORK = tl.constexpr(planes.FORK)
 
 # These change from call to call, so Triton must not compile a kernel for each value.
 SIZES = ["n_queries", "n_slots"]
+CHUNKS = ["first_chunk", "n_entries"]
 # A layer's tables are slices of a larger one, so they start at any address.
 UNALIGNED = ["gains", "biases"]
 
@@ -31,6 +31,15 @@ class Strides(NamedTuple):
     biases_head: Any
 
 
+class Paging(NamedTuple):
+    """The tensors of a call's `Pages`, and the step from one entry's block table to the next."""
+
+    table: Any
+    entries: Any
+    starts: Any
+    stride: Any
+
+
 class Tables(NamedTuple):
     """One batch entry's view of the plan. `gains` is None only if nothing is boosted."""
 
@@ -41,15 +50,17 @@ class Tables(NamedTuple):
     strides: Any
     n_queries: Any
     n_slots: Any
+    pages: Any
 
 
 class Rows(NamedTuple):
-    """A tile of the plan's rows. Those past the end see nothing."""
+    """A tile of the plan's rows. Those past the end see nothing. One branch forks at `stop`."""
 
     query: Any
     start: Any
     stop: Any
     boosted: Any
+    fork: Any
 
 
 def table_arguments(call: Call) -> tuple[Any, ...]:
@@ -63,6 +74,19 @@ def table_arguments(call: Call) -> tuple[Any, ...]:
     return plan, gains, biases, strides, plan.rows.shape[2], n_slots
 
 
+def paging(call: Call) -> Paging | None:
+    if (pages := call.pages) is None:
+        return None
+    return Paging(pages.table, pages.entries, pages.starts, pages.table.stride(0))
+
+
+def chunk_arguments(call: Call) -> tuple[Any, ...]:
+    """A prefill kernel's `pages`, `first_chunk` and `n_entries`."""
+    if (pages := call.pages) is None:
+        return None, None, None
+    return paging(call), pages.n_steps, len(pages.entries)
+
+
 def _strides(table: Tensor | None) -> tuple[int, int | None]:
     if table is None or table.ndim == 1:
         return 0, None
@@ -71,29 +95,47 @@ def _strides(table: Tensor | None) -> tuple[int, int | None]:
 
 @triton.jit
 def load_rows(tables, rows, valid):
-    query = _permute(tables.plan.query_order, tables.batch, tables.n_queries, rows, valid)
     start = _plane(tables, _START, rows, valid)
     stop = _plane(tables, _STOP, rows, valid)
     boosted = tl.zeros(rows.shape, tl.int1)
     if tables.gains is not None:
         boosted = _plane(tables, _BOOSTED, rows, valid) != 0
-    return Rows(query, start, stop, boosted)
+    fork = stop
+    if tables.plan.forks is not None:
+        fork = tl.minimum(stop, tl.load(tables.plan.forks + tables.batch))
+    return Rows(row_queries(tables, rows, valid), start, stop, boosted, fork)
 
 
 @triton.jit
-def load_forks(tables, rows, valid):
-    return _plane(tables, _FORK, rows, valid)
+def query_entry(tables):
+    """The batch entry of the queries and the rows. A ragged batch has them all in one."""
+    return tables.batch if tables.pages is None else tl.zeros_like(tables.batch)
+
+
+@triton.jit
+def row_queries(tables, rows, valid):
+    return permute(tables.plan.query_order, query_entry(tables), tables.n_queries, rows, valid)
 
 
 @triton.jit
 def key_tokens(tables, slots, valid):
-    return _permute(tables.plan.key_order, tables.batch, tables.n_slots, slots, valid)
+    return permute(tables.plan.key_order, tables.batch, tables.n_slots, slots, valid)
+
+
+@triton.jit
+def key_places(tables, tokens, valid, SPEC: tl.constexpr):
+    """Where the cache has these keys: a batch entry and indices, or each one's page and offset."""
+    outer, inner = tables.batch, tokens
+    if tables.pages is not None:
+        pages = tables.pages.table + tables.batch.to(tl.int64) * tables.pages.stride
+        outer, inner = load_vector(pages + tokens // SPEC.page, valid), tokens % SPEC.page
+    return outer, inner
 
 
 @triton.jit
 def key_labels(tables, slots, valid):
     first = tables.batch.to(tl.int64) * tables.n_slots
-    return load_vector(tables.plan.labels + first + slots, valid)
+    return load_vector(tables.plan.labels + first + slots, valid).to(tl.int32)
 
 
 @triton.jit
@@ -123,7 +165,12 @@ def _look_up(first, head, head_stride, labels):
 @triton.jit
 def row_statistic(buffer, tables, head, rows, SPEC: tl.constexpr):
     """Addresses in a contiguous (B, H, Lq) buffer that is kept in the plan's row order."""
-    return buffer + (tables.batch.to(tl.int64) * SPEC.heads + head) * tables.n_queries + rows
+    return buffer + row_index(tables.batch, head, rows, tables.n_queries, SPEC)
+
+
+@triton.jit
+def row_index(batch, head, rows, n_queries, SPEC: tl.constexpr):
+    return (batch.to(tl.int64) * SPEC.heads + head) * n_queries + rows
 
 
 @triton.jit
@@ -134,12 +181,12 @@ def load_vector(address, valid):
 
 @triton.jit
 def _plane(tables, PLANE: tl.constexpr, rows, valid):
-    plane = tables.batch.to(tl.int64) * _PLANES + PLANE
+    plane = query_entry(tables).to(tl.int64) * _PLANES + PLANE
     return load_vector(tables.plan.rows + plane * tables.n_queries + rows, valid)
 
 
 @triton.jit
-def _permute(order, batch, length, index, valid):
+def permute(order, batch, length, index, valid):
     if order is not None:
         index = load_vector(order + batch.to(tl.int64) * length + index, valid)
     return index

@@ -12,7 +12,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from tvai_mca.checks import execution_mode
 from tvai_mca.kernels.decode import decode
-from tvai_mca.plan import BOOSTED, DECODE_QUERIES, START, STOP, Call
+from tvai_mca.plan import BOOSTED, DECODE_QUERIES, START, STOP, Call, Plan
 
 # The leading rows of a plan that are plain causal attention. The host waits for this once a plan.
 _plain_rows = WeakTensorKeyDictionary()
@@ -29,7 +29,7 @@ def vendor_prefill(call: Call) -> Tensor | None:
     if q.is_cuda and not can_use_cudnn_attention(SDPAParams(q, k, v, None, 0.0, True, True)):
         return None
     if plan.rows not in _plain_rows:
-        _plain_rows[plan.rows] = _count_plain(plan.rows)
+        _plain_rows[plan.rows] = _count_plain(plan)
     n_plain = _plain_rows[plan.rows]
     if q.shape[2] - n_plain > DECODE_QUERIES:
         return None
@@ -37,17 +37,20 @@ def vendor_prefill(call: Call) -> Tensor | None:
     out = _causal(q, k, v, call.scale)
     if out.stride() != torch.empty_like(q, device="meta").stride():  # the operator promises these
         out = torch.empty_like(q).copy_(out)
-    if call.n_segments and n_plain < q.shape[2]:
+    if (call.n_segments or plan.forks is not None) and n_plain < q.shape[2]:
         last = plan._replace(rows=plan.rows[:, :, n_plain:].contiguous())
-        out[:, :, n_plain:] = decode(call._replace(q=q[:, :, n_plain:], plan=last), None, None)
+        decode(call._replace(q=q[:, :, n_plain:], plan=last), out[:, :, n_plain:], None, None)
     return out
 
 
-def _count_plain(rows: Tensor) -> int:
-    """The number of rows before the first boosted one, or 0 unless every row is causal."""
+def _count_plain(plan: Plan) -> int:
+    """The number of rows before the first boosted one or twin, or 0 unless all are causal."""
+    rows, special = plan.rows, plan.rows[:, BOOSTED] != 0
     stairs = torch.arange(1, rows.shape[2] + 1, device=rows.device)
+    if plan.forks is not None:
+        special |= stairs > plan.forks[:, None] + 1
     causal = ((rows[:, START] == 0) & (rows[:, STOP] == stairs)).all()
-    return int(causal * (rows[:, BOOSTED].amax(dim=0).cumsum(dim=0) == 0).sum())
+    return int(causal * (special.any(dim=0).cumsum(dim=0) == 0).sum())
 
 
 def _causal(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:

@@ -96,20 +96,20 @@ def test_check_on_the_kernels(capsys, tmp_path):
     arguments = "--heads 2 --head-dim 16 --length 40 --dtype bf16 --backend triton --json"
     assert main(["check", *arguments.split(), str(tmp_path / "check.json")]) == 0
     assert "bfloat16 on the triton backend" in capsys.readouterr().out
-    assert len(json.loads((tmp_path / "check.json").read_bytes())["cases"]) == 18
+    assert len(json.loads((tmp_path / "check.json").read_bytes())["cases"]) == 20
 
 
 @pytest.mark.parametrize(
     ("change", "missed"),
     [
-        (lambda call: call._replace(gains=None), 8),
-        (lambda call: call._replace(biases=None if call.biases is None else -call.biases), 2),
+        (lambda call: call._replace(gains=None), 10),
+        (lambda call: call._replace(biases=None if call.biases is None else -call.biases), 4),
         (lambda call: call._replace(sin=None if call.sin is None else -call.sin), 2),
-        (lambda call: call._replace(tail_v=call.tail_k), 1),
-        (lambda call: call._replace(v=call.v * torch.nan), 8),
-        (lambda call: 1 / 0, 8),
+        (lambda call: call._replace(plan=call.plan._replace(forks=None)), 2),
+        (lambda call: call._replace(v=call.v * torch.nan), 10),
+        (lambda call: 1 / 0, 10),
     ],
-    ids=["boost", "biases", "rope", "tail", "nan", "crash"],
+    ids=["boost", "biases", "rope", "fork", "nan", "crash"],
 )
 def test_check_fails_in_the_cases_that_a_fault_touches(capsys, monkeypatch, spoil, change, missed):
     monkeypatch.setattr(problems, "_MOST_SCORES", 5000)  # so that it holds five rows

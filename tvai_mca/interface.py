@@ -79,7 +79,7 @@ def attention(
         return reference_attention(q, k, v, layout, g, rotary, scale, softcap, **options)
     if layout.n_segments == 0:
         g = b = None
-    call = Call(q, k, v, plan, scale, g, cos, sin, None, None, softcap, b)
+    call = Call(q, k, v, plan, scale, g, cos, sin, softcap, b)
     return ops.attend_with_lse(call, backend) if return_lse else ops.attend(call, backend)
 
 

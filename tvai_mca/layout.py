@@ -56,7 +56,7 @@ class Layout:
         if per_key is not None and self._mode == "eager":
             batch = next((len(field) for field in fields if len(field) != 1), 1)
             n_keys = per_key.shape[1]
-            self._sort = not self._keys(batch, n_keys, per_key.device).is_sorted()
+            self._sort = not self.keys(batch, n_keys, per_key.device).is_sorted()
         # Known on the host where it can be, so that a growing cache costs no synchronisation.
         self._extent: int | None = None
         if segments is not None and self._mode == "eager":
@@ -91,25 +91,26 @@ class Layout:
                 self._captured.append(kept[window])  # the graph will read it on every replay
             return kept[window]
         self._check_sizes(batch, n_keys, device)
-        segments, boost_from = self._fields.get("segments"), self._fields.get("boost_from")
+        boost_from = self._fields.get("boost_from")
         first = n_keys - 1 if boost_from is None else boost_from[:, None]
         boosted = torch.arange(n_keys - n_queries, n_keys, device=device) >= first
-        labels = None if segments is None else _labels(segments, n_keys).expand(batch, -1)
-        keys = self._keys(batch, n_keys, device)._replace(labels=labels)
+        keys = self.keys(batch, n_keys, device)
         limit = None if window is None else Window(window)
         plan = keys.plan(boosted.expand(batch, -1), sort=self._sort, window=limit)
         if mode == self._mode:
             self._plans = sizes, {**kept, window: plan}
         return plan
 
-    def _keys(self, batch: int, n_keys: int, device: torch.device) -> Keys:
-        """Positions and key mask, with their defaults filled in."""
+    def keys(self, batch: int, n_keys: int, device: torch.device) -> Keys:
+        """The fields with their defaults filled in. Not public API."""
+        segments = self._fields.get("segments")
+        labels = None if segments is None else _labels(segments, n_keys).expand(batch, -1)
         positions, key_mask = self._fields.get("positions"), self._fields.get("key_mask")
         if positions is None:
             positions = torch.arange(n_keys, device=device)
         if key_mask is None:
             key_mask = torch.ones(n_keys, dtype=torch.bool, device=device)
-        return Keys(positions.expand(batch, -1), key_mask.expand(batch, -1))
+        return Keys(positions.expand(batch, -1), key_mask.expand(batch, -1), labels)
 
     def _check_sizes(self, batch: int, n_keys: int, device: torch.device) -> None:
         for name, field in self._fields.items():

@@ -6,6 +6,8 @@ A backend is a module with four functions:
     log_sum_exp(call, saved)    `saved` as natural logarithms, still in the plan's row order
     backward(call, given)       the gradients that `plan.Backward` describes
     rotate(x, cos, sin)         RoPE
+
+Only `forward` is given a call with `fresh` keys. The Triton backend also has `paged(call, out)`.
 """
 
 import functools
@@ -18,6 +20,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from tvai_mca.gathered import attend_gathered
 from tvai_mca.plan import START, STOP, SUMMED_LABELS, Backward, Call, Plan, by_head
 from tvai_mca.unfused import unfused_attention
 
@@ -26,11 +29,11 @@ _MODULES = {"triton": "tvai_mca.kernels.backend", "torch": "tvai_mca.chunked"}
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
 _MAX_KERNEL_DIM = 256
 
-# A `Call`, flattened.
+# A `Call` without `fresh` and `pages`, flattened.
 _CALL = (
     "Tensor q, Tensor k, Tensor v, Tensor rows, Tensor? query_order, Tensor? key_order, "
-    "Tensor? labels, float scale, Tensor? gains, Tensor? cos, Tensor? sin, "
-    "Tensor? tail_k, Tensor? tail_v, float? softcap, Tensor? biases"
+    "Tensor? labels, Tensor? forks, float scale, Tensor? gains, Tensor? cos, Tensor? sin, "
+    "float? softcap, Tensor? biases"
 )
 _BACKWARD = "Tensor out, Tensor saved, Tensor d_out, Tensor? d_lse, bool to_inputs, bool to_tables"
 
@@ -51,17 +54,26 @@ def choose_backend(backend: str | None, device: torch.device, head_dim: int = 0)
 def attend(call: Call, backend: str) -> Tensor:
     """Run a call on a backend that `choose_backend` has returned."""
     if backend == "reference":
-        return unfused_attention(call)
+        return unfused_attention(call.written())
     _check_supported(call, backend)
     training, q = _needs_gradient(call), call.q
     if training or type(q) is not Tensor or q.is_meta or torch.compiler.is_compiling():
-        return _attention(*_flatten(call), backend, training, False)[0]
+        return _attention(*_flatten(call.written()), backend, training, False)[0]
     # The dispatcher would cost as much host time as a decode kernel takes to run.
     return _module(backend).forward(call, None)
 
 
+def attend_paged(call: Call, out: Tensor, backend: str) -> None:
+    """Run a call that has `pages`, without gradients, and fill the planned rows of `out`."""
+    if backend == "triton":
+        _check_supported(call, backend)
+        _module(backend).paged(call, out)
+    else:
+        attend_gathered(call, out, lambda part: attend(part, backend))
+
+
 def attend_with_lse(call: Call, backend: str) -> tuple[Tensor, Tensor]:
-    """The output of a call without a tail, and each query's log-sum-exp, (B, H, Lq).
+    """The output of a call with one branch, and each query's log-sum-exp, (B, H, Lq).
 
     The backend is "triton" or "torch".
     """
@@ -130,12 +142,12 @@ def _module(backend: str) -> ModuleType:
 
 
 def _flatten(call: Call) -> tuple[Any, ...]:
-    return *call[:3], *call.plan, *call[4:]
+    return *call[:3], *call.plan, *call[4:-2]
 
 
 def _unflatten(flat: Any) -> Call:
     end = 3 + len(Plan._fields)
-    return Call._make((*flat[:3], Plan._make(flat[3:end]), *flat[end:]))
+    return Call._make((*flat[:3], Plan._make(flat[3:end]), *flat[end:], None, None))
 
 
 def _split(args: tuple[Any, ...]) -> tuple[Call, str, Backward]:
@@ -206,8 +218,8 @@ def _(*args: Any) -> list[Tensor]:
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
     *flat, ctx.backend, training, ctx.with_lse = inputs
-    if not training or _unflatten(flat).tail_k is not None:
-        raise ValueError("gradients need training=True, and a call without a tail")
+    if not training or _unflatten(flat).plan.forks is not None:
+        raise ValueError("gradients need training=True, and a call with one branch")
     ctx.numbers = {i: x for i, x in enumerate(flat) if not isinstance(x, Tensor)}
     tensors = (x if isinstance(x, Tensor) else None for x in flat)
     # A plan, tables or angles may come from inference mode, whose tensors autograd cannot keep.

@@ -125,3 +125,12 @@ def test_a_call_keeps_the_settings_that_it_began_with():
     model.lm_head.register_forward_hook(turn_off)
     assert_same(generate(model, batch, prefill_chunk_size=4), expected)
     assert_same(generate(model, batch), generate(make_model("llava"), batch))
+
+
+def test_twins_of_cached_tokens_are_refused():
+    """The image that ends one row has twins, and the other row has fewer new tokens."""
+    model, batch = ours("llava", with_mca(TVAI)), make_batch("llava", "3I", "5", side="right")
+    cache = transformers.DynamicCache()
+    model(input_ids=batch["input_ids"][:, :3], past_key_values=cache)
+    with pytest.raises(ValueError, match="as many as any row's last block or image"):
+        generate(model, batch, past_key_values=cache)

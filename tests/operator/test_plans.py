@@ -1,18 +1,14 @@
-"""What only models ask of the backends: packed samples, other windows, and the boosted tail."""
+"""What only models ask of the backends: packed samples, other windows, two branches, a cache."""
 
 import pytest
 import torch
 
-from tests.support.devices import DEVICE, each_backend, each_dtype, needs_triton
+from tests.support.devices import DEVICE, each_backend, every_backend
 from tests.support.parity import assert_agree, image_positions, learned, make_qkv, tensor
 from tvai_mca import ops
-from tvai_mca.plan import SUMMED_LABELS, Call, Keys, Plan, Window, make_rows
+from tvai_mca.plan import SUMMED_LABELS, Call, Fork, Fresh, Keys, Window, spread
 from tvai_mca.reference import dense_attention
 from tvai_mca.testing import assert_close
-
-every_backend = pytest.mark.parametrize(
-    "backend", ["reference", "torch", pytest.param("triton", marks=needs_triton)]
-)
 
 
 def of_pairs(table, labels, boosted, like):
@@ -95,34 +91,65 @@ def test_blocks_that_see_themselves_whole_under_a_window(
 
 
 @every_backend
-@each_dtype
 @pytest.mark.parametrize(
-    ("start", "fork", "stop"),
-    [(0, 0, 1), (0, 99, 100), (7, 130, 400), (200, 130, 400), (0, 5, 300)],
+    ("parts", "fork", "n_tokens", "window", "dtype"),
+    [
+        ((1,), 0, 1, None, torch.float32),
+        ((100,), 99, 1, None, torch.float16),
+        ((400,), 130, 1, Window(393), torch.bfloat16),
+        ((400,), 130, 1, Window(200), torch.float32),
+        ((5, (9, 9), 200), 90, 1, None, torch.float16),
+        ((250,), 249, 250, None, torch.bfloat16),
+        ((300,), 150, 200, Window(70), torch.float32),
+        ((5, (9, 9), 60), 40, 146, None, torch.float16),
+    ],
+    ids=str,
 )
-def test_twin_rows_share_the_prompt_and_keep_their_own_tails(backend, dtype, start, fork, stop):
-    """Keys are the plain branch's, unwritten room, then the boosted branch's from the fork on."""
-    capacity = stop + 9
-    q, k, v = make_qkv(2, capacity + stop - fork, batch=2, heads=(6, 2), dtype=dtype)
-    index = torch.arange(k.shape[2], device=DEVICE)
-    slot = torch.where(index < capacity, index, index - capacity + fork)
-    labels = (index[:capacity] % 3).expand(2, -1).int().contiguous()
-    rows = make_rows(*map(tensor, ([[start]] * 2, [[stop]], [[0, 1]], [[stop, fork]])))
-    in_branch = torch.stack([index < stop, (index < fork) | (index >= capacity)])
-    tables = {name: table.detach() for name, table in learned(1, 6, 2).items()}
+def test_two_branches_share_the_keys_before_the_fork(backend, parts, fork, n_tokens, window, dtype):
+    """The oracle has the tokens and then the twins, which are those of the last slots."""
+    levels = image_positions(*parts)[0]
+    index = torch.arange(len(levels), device=DEVICE)
+    twinned = levels.argsort(stable=True)[fork:]
+    token = torch.cat([index, twinned])
+    is_twin = torch.arange(len(token), device=DEVICE) >= len(index)
+    asks = token >= len(index) - n_tokens
+    own, boosted = levels[token[asks], None], is_twin[asks][None]
+    visible = (levels[token] <= own) & (own - levels[token] < (window or Window(999)).size)
+    visible &= ~torch.isin(token, twinned) | (is_twin == boosted.T)
+    keys = Keys(levels[None], index[None] >= 0, index[None] % 3)
+    options = {"queries": token[asks][None], "window": window, "fork": Fork(fork, boosted)}
+    plan = keys.plan(boosted, sort=not keys.is_sorted(), **options)
+    columns = torch.cat([spread(index, fork), spread(index[fork:], fork) + 1])
 
     def ours(q, k, v, gains, biases):
-        k, v = k.clone(), v.clone()
-        k[:, :, stop:capacity] = v[:, :, stop:capacity] = torch.nan
-        tails = {"tail_k": k[:, :, capacity:], "tail_v": v[:, :, capacity:]}
-        call = Call(q, k, v, Plan(rows, labels=labels), 0.2, gains, **tails, biases=biases)
-        return ops.attend(call, backend)
+        room = (1, 2, len(token) + 9, k.shape[3])
+        k, v = (x.new_full(room, torch.nan).index_copy(2, columns, x) for x in (k, v))
+        return ops.attend(Call(q, k, v, plan, 0.2, gains, biases=biases), backend)
 
     def eager(q, k, v, gains, biases):
-        g, b = (of_pairs(table, slot % 3, tensor([[0, 1]]), q) for table in (gains, biases))
-        return dense_attention(q, k, v, in_branch & (slot >= start), g, 0.2, b=b)
+        g, b = (of_pairs(table, token % 3, boosted, q) for table in (gains, biases))
+        return dense_attention(q, k, v, visible, g, 0.2, b=b)
 
-    assert_agree(ours, eager, (q, k, v), **tables)
+    tables = {name: table.detach() for name, table in learned(1, 4, 2).items()}
+    qkv = make_qkv(int(asks.sum()), len(token), heads=(4, 2), dtype=dtype)
+    assert_agree(ours, eager, qkv, **tables)
+
+
+@every_backend
+@pytest.mark.parametrize(("n_queries", "n_keys"), [(1, 9), (2, 300), (16, 40), (70, 90)])
+def test_a_call_stores_its_fresh_keys_and_nothing_else(backend, n_queries, n_keys):
+    q, k, v = make_qkv(n_queries, n_keys, batch=2, heads=(4, 2))
+    index, old = torch.arange(n_keys, device=DEVICE).expand(2, -1), n_keys - n_queries
+    plan = Keys(index, index >= 0).plan(index[:, old:] < 0, sort=False)
+    cache = torch.full((2, 2, 2, n_keys + 3, 32), torch.nan, device=DEVICE)
+    cache[..., :old, :] = torch.stack([k, v])[..., :old, :]
+    fresh = Fresh(k[:, :, old:], v[:, :, old:], index[0, old:])
+    out = ops.attend(Call(q, *cache, plan, 0.2, fresh=fresh), backend)
+
+    visible = index[0] <= index[0, old:, None]
+    assert_close(out, dense_attention(q.double(), k.double(), v.double(), visible, None, 0.2))
+    assert torch.equal(cache[..., :n_keys, :], torch.stack([k, v]))
+    assert cache[..., n_keys:, :].isnan().all()
 
 
 @each_backend

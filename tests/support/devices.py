@@ -16,6 +16,9 @@ needs_interpreter = pytest.mark.skipif(
 each_backend = pytest.mark.parametrize(
     "backend", ["torch", pytest.param("triton", marks=needs_triton)]
 )
+every_backend = pytest.mark.parametrize(
+    "backend", ["reference", "torch", pytest.param("triton", marks=needs_triton)]
+)
 each_dtype = pytest.mark.parametrize(
     "dtype", [torch.float32, torch.float16, torch.bfloat16], ids=["fp32", "fp16", "bf16"]
 )

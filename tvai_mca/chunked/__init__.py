@@ -13,6 +13,7 @@ __all__ = ["backward", "forward", "log_sum_exp", "rotate"]
 
 
 def forward(call: Call, saved: Tensor | None, sums: Tensor | None = None) -> Tensor:
+    call = call.written()
     with _without_autocast(call.q):
         if saved is None and call.q.shape[2] <= DECODE_QUERIES:
             return decode.forward(call, sums)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tvai_mca.plan import BOOSTED, START, STOP
+from tvai_mca.plan import BOOSTED, START, STOP, in_branch
 
 # From 192 rows on, PyTorch's CPU kernel uses wider matrix products.
 _MASKED_ROWS = 192
@@ -30,6 +30,7 @@ class Block(NamedTuple):
     slots: slice
     start: np.ndarray
     stop: np.ndarray
+    fork: int
 
     @property
     def written_out(self) -> bool:
@@ -39,18 +40,22 @@ class Block(NamedTuple):
         """The additive (rows, slots) mask, or None if the block needs none."""
         first, last = self.slots.start, self.slots.stop
         full_start, full_stop = int(self.start.max()), int(self.stop.min())
+        if last > self.fork + 1:
+            full_stop = max(first, min(full_stop, self.fork))
         if self.kind == "causal" or (full_start, full_stop) == (first, last):
             return None
         mask = like.new_zeros(len(self.start), last - first)
         for low, high in ((first, full_start), (full_stop, last)):
             slots = np.arange(low, high, dtype=self.start.dtype)
             hidden = (slots < self.start[:, None]) | (slots >= self.stop[:, None])
+            if high > self.fork:
+                hidden |= ~in_branch(slots, self.stop[:, None], self.fork)
             edge = mask[:, low - first : high - first]
             edge.masked_fill_(torch.from_numpy(hidden).to(like.device), -torch.inf)
         return mask
 
 
-def blocks(planes: np.ndarray, boost: bool, fused: bool, cpu: bool) -> Iterator[Block]:
+def blocks(planes: np.ndarray, fork: int, boost: bool, fused: bool, cpu: bool) -> Iterator[Block]:
     """Cover the rows of `planes`, (PLANES, Lq), that see any key.
 
     `fused` says whether a fused kernel can take the rows that are not boosted.
@@ -62,7 +67,7 @@ def blocks(planes: np.ndarray, boost: bool, fused: bool, cpu: bool) -> Iterator[
     def block(kind: Kind, first: int, last: int) -> Block:
         rows = slice(first, last)
         slots = slice(int(start[rows].min()), int(stop[rows].max()))
-        return Block(kind, rows, slots, start[rows], stop[rows])
+        return Block(kind, rows, slots, start[rows], stop[rows], fork)
 
     changes = (np.flatnonzero(np.diff(kinds)) + 1).tolist()
     for first, last in itertools.pairwise([0, *changes, len(kinds)]):
@@ -73,6 +78,7 @@ def blocks(planes: np.ndarray, boost: bool, fused: bool, cpu: bool) -> Iterator[
         elif kinds[first] == 1:
             steps = start[first] + np.arange(1, last - first + 1)
             on_stairs = (start[first:last] == start[first]) & (stop[first:last] == steps)
+            on_stairs &= steps <= fork + 1
             n_causal = int(np.argmin(np.append(on_stairs, False)))
             if n_causal >= min(_MASKED_ROWS, last - first):
                 yield block("causal", first, first + n_causal)

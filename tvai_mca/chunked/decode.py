@@ -10,18 +10,17 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 from tvai_mca.chunked import dense
 from tvai_mca.chunked.pieces import WHOLE, Piece, pieces, rotated_inputs
 from tvai_mca.chunked.segments import Labels
-from tvai_mca.plan import BOOSTED, FORK, START, STOP, Call, Plan
+from tvai_mca.plan import Call, Plan, in_branch
 
 # Keys are widened or rotated this many elements at a time, which a CPU's cache can hold.
 _PIECE = 2**21
 
 
 class _Columns(NamedTuple):
-    """A plan by key: the first `n_keys` keys, then the first `n_tail` of the tail."""
+    """A plan by key, for the first `n_keys` keys."""
 
     plan: Plan
     n_keys: int
-    n_tail: int
     mask: Tensor | None  # (B, 1, Lq, columns)
     labels: Labels | None  # (B, 1, Lq, columns); 0 in rows that are not boosted
     blind: Tensor | None  # (B, 1, Lq, 1)
@@ -46,13 +45,13 @@ def forward(call: Call, sums: Tensor | None) -> Tensor:
 
 
 def _decode(call: Call, columns: _Columns, sums: Tensor | None, zeroed: Tensor | None) -> Tensor:
-    _, n_keys, n_tail, mask, labels, blind, _ = columns
+    _, n_keys, mask, labels, blind, _ = columns
     batch, kv_heads, room, dim = call.k.shape
     gain = bias = None
     if labels is not None:
         gain, bias = labels.spread(call.gains), labels.spread(call.biases)
-    # PyTorch's fused kernel is the faster one in float32 only, and has no boost, cap or tail.
-    fused = gain is None and bias is None and call.softcap is None and not n_tail
+    # PyTorch's fused kernel is the faster one in float32 only, and has no boost or cap.
+    fused = gain is None and bias is None and call.softcap is None
     fused = fused and call.q.dtype == torch.float32 and sums is None and blind is None
 
     def attend(piece: Piece) -> Tensor:
@@ -64,11 +63,7 @@ def _decode(call: Call, columns: _Columns, sums: Tensor | None, zeroed: Tensor |
         scoring = dense.Scoring(call.scale, call.softcap, *piece.of_scores(gain, bias, mask))
         if fused:
             return sdpa(q, k, v, scoring.mask, scale=call.scale, enable_gqa=True)
-        keys, values = [k], [v]
-        if call.tail_k is not None and call.tail_v is not None:
-            keys.append(piece.of_keys(call.tail_k).narrow(2, 0, n_tail))
-            values.append(piece.of_keys(call.tail_v).narrow(2, 0, n_tail))
-        result, weights = dense.forward(q, keys, values, scoring)
+        result, weights = dense.forward(q, k, v, scoring)
         if sums is not None and labels is not None:
             weights = weights.view(*q.shape[:3], -1).float()
             index = piece.of_entries(labels.index).expand_as(weights)
@@ -76,7 +71,7 @@ def _decode(call: Call, columns: _Columns, sums: Tensor | None, zeroed: Tensor |
         return result
 
     copies = call.q.element_size() < 4 or call.cos is not None or zeroed is not None
-    limit = _PIECE // ((n_keys + n_tail) * dim) if copies else batch * kv_heads
+    limit = _PIECE // (n_keys * dim) if copies else batch * kv_heads
     if limit >= batch * kv_heads and call.q.is_contiguous():  # the result is laid out as q is
         out = attend(WHOLE).to(call.q.dtype).contiguous()
     else:
@@ -87,24 +82,19 @@ def _decode(call: Call, columns: _Columns, sums: Tensor | None, zeroed: Tensor |
 
 
 def _by_key(plan: Plan) -> _Columns:
-    rows = plan.rows[..., None]
-    start, stop, boosted, fork = rows[:, START], rows[:, STOP], rows[:, BOOSTED], rows[:, FORK]
-    n_keys, n_tail = max(1, int(fork.max())), int((stop - fork).max())
+    start, stop, boosted = plan.rows_by_query()[..., None].unbind(dim=1)
+    n_keys = max(1, int(stop.max()))
     if plan.key_order is None:
-        slots = torch.arange(n_keys, device=rows.device).expand(len(rows), -1)
+        slots = torch.arange(n_keys, device=stop.device).expand(len(stop), -1)
     else:
         n_keys = int(plan.key_order[:, :n_keys].max()) + 1
         slots = plan.key_order.argsort()[:, :n_keys]
-    tail = fork.amin(dim=1) + torch.arange(n_tail, device=rows.device)
-    sees_keys = (start <= slots[:, None]) & (slots[:, None] < fork)
-    sees_tail = (fork.maximum(start) <= tail[:, None]) & (tail[:, None] < stop)
-    sees = torch.cat([sees_keys, sees_tail], dim=2)
+    sees = (start <= slots[:, None]) & (slots[:, None] < stop)
+    if plan.forks is not None:
+        sees &= in_branch(slots[:, None], stop, plan.forks[:, None, None])
     mask = None if sees.all() else torch.where(sees, 0.0, -torch.inf)[:, None]
     labels = None
     if plan.labels is not None:
-        slots = torch.cat([slots, tail.clamp(max=plan.labels.shape[1] - 1)], dim=1)
         labels = Labels((boosted * plan.labels.gather(1, slots)[:, None])[:, None])
-    blind, unseen = (start >= stop)[:, None], ~sees_keys.any(dim=1)[:, None, :, None]
-    return _Columns(
-        plan, n_keys, n_tail, mask, labels, *(x if x.any() else None for x in (blind, unseen))
-    )
+    blind, unseen = (start >= stop)[:, None], ~sees.any(dim=1)[:, None, :, None]
+    return _Columns(plan, n_keys, mask, labels, *(x if x.any() else None for x in (blind, unseen)))

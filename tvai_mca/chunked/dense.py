@@ -4,7 +4,6 @@ Arithmetic is in float32 or wider. Scores are held as (B × Hkv, group × rows, 
 key is read once.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -22,27 +21,14 @@ class Scoring(NamedTuple):
 
 
 def forward(
-    q: Tensor,
-    keys: Sequence[Tensor],
-    values: Sequence[Tensor],
-    scoring: Scoring,
-    lse: Tensor | None = None,
+    q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, lse: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Attend to several runs of keys as if they were joined, and fill `lse` (B, H, rows) if given.
-
-    Returns the output and the weights.
-    """
-    packed = _pack(q, keys[0]) * scoring.scale
-    runs = [packed.bmm(_flat(k).mT) for k in keys]
-    scores = _cap(runs[0] if len(keys) == 1 else torch.cat(runs, dim=2), scoring)
+    """Return the output and the weights, and fill `lse` (B, H, rows) if it is given."""
+    scores = _cap((_pack(q, k) * scoring.scale).bmm(_flat(k).mT), scoring)
     weights = _weights(scores, q, scoring)
     if lse is not None:  # the largest weight is exp(peak - lse), so no second exp is needed
         lse.copy_((scores.amax(dim=2) - weights.amax(dim=2).log_()).view(lse.shape))
-    shares = [weights] if len(keys) == 1 else weights.split([k.shape[2] for k in keys], 2)
-    out = shares[0].bmm(_flat(values[0]))
-    for share, v in zip(shares[1:], values[1:], strict=True):
-        out.baddbmm_(share, _flat(v))
-    return out.view(q.shape), weights
+    return weights.bmm(_flat(v)).view(q.shape), weights
 
 
 def backward(

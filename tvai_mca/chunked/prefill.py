@@ -12,7 +12,7 @@ from tvai_mca.chunked import dense
 from tvai_mca.chunked.blocks import Block, blocks
 from tvai_mca.chunked.pieces import Piece, pieces, rotated_inputs
 from tvai_mca.chunked.segments import Labels
-from tvai_mca.plan import Backward, Call, by_head
+from tvai_mca.plan import MAX_KEYS, Backward, Call, by_head
 
 # The elements of q in one piece, whose sorted copies and results are held at once.
 _PIECE = 2**22
@@ -53,7 +53,7 @@ def forward(call: Call, lse: Tensor | None, fused: bool = True) -> Tensor:
             own_lse = None if lse is None else piece.of_queries(lse)[:, :, block.rows]
             if block.written_out:
                 scoring = _scoring(call, piece, block, own_k)
-                result, _ = dense.forward(own_q, [own_k], [own_v], scoring, own_lse)
+                result, _ = dense.forward(own_q, own_k, own_v, scoring, own_lse)
             elif own_lse is not None and q.is_cpu:
                 result, own_lse[:] = _flash(
                     own_q, own_k, own_v, is_causal=causal, attn_mask=block.mask(q), scale=call.scale
@@ -129,12 +129,13 @@ def _schedule(call: Call, fused: bool) -> Iterator[_Work]:
     """Batch entries with the same plan go together."""
     plan, (batch, heads, n_queries, dim) = call.plan, call.q.shape
     _, kv_heads, n_keys, _ = call.k.shape
-    tables = [t.cpu().numpy() for t in plan[:3] if t is not None]
+    tables = [t.cpu().numpy() for t in (*plan[:3], plan.forks) if t is not None]
     limit = _PIECE // (max(heads // kv_heads * n_queries, n_keys) * dim)
     boost, fused = call.n_segments > 0, fused and call.softcap is None
     for _, run in itertools.groupby(range(batch), lambda b: [t[b].tobytes() for t in tables]):
         first, *rest = run
-        work = list(blocks(tables[0][first], boost, fused, call.q.is_cpu))
+        fork = MAX_KEYS if plan.forks is None else int(tables[-1][first])
+        work = list(blocks(tables[0][first], fork, boost, fused, call.q.is_cpu))
         query_order = None if plan.query_order is None else plan.query_order[first].long()
         key_order = None if plan.key_order is None else plan.key_order[first, :n_keys].long()
         for piece in pieces(call, range(first, first + 1 + len(rest)), limit):

@@ -13,7 +13,7 @@ from tvai_mca.cli.shapes import CHECK_SHAPE, give_json, given_shapes, place, tex
 from tvai_mca.hf.models.families import FAMILIES, REFUSED, Family, register_family
 from tvai_mca.testing.machine import describe_machine, one_line
 from tvai_mca.testing.parity import Parity
-from tvai_mca.testing.problems import Problem, Shape
+from tvai_mca.testing.problems import PAGES, Problem, Shape
 
 Cases = Iterator[tuple[str, Callable[[], Sequence[Parity]]]]
 
@@ -27,6 +27,8 @@ _CASES = {
     "decode, MCA, RoPE": ("decode", "boost", "mca", "rope"),
     "decode, per head, cap": ("decode", "tables", "window", "cap", "lse"),
     "both branches": ("twin", "boost", "padding"),
+    "paged, MCA": ("prefill", "tables", "mca", PAGES),
+    "paged, both branches": ("twin", "tables", PAGES),
 }
 _LINE = "{:<24}{:<11}{:>10}{:>10}  {}"
 

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from tvai_mca.method.tokens import Tokens
-from tvai_mca.plan import Keys, Plan, make_rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,19 +35,9 @@ class Branch:
     def width(self) -> int:
         return self.twins.shape[1]
 
-    def prompt_keys(self, keys: Keys) -> Keys:
-        """What this branch sees of a prompt that the twins follow: each in place of its token."""
-        both = Keys._make(
-            None if x is None else torch.cat([x, x.gather(1, self.twins)], dim=1) for x in keys
-        )
-        return both._replace(real=both.real.scatter(1, self.twins, False))
-
-    @staticmethod
-    def step_rows(plan: Plan, fork: int) -> list[Tensor]:
-        """A decode plan's rows for each model. This one reads the tail from slot `fork` on."""
-        start, stop, boosted, _ = plan.rows.unbind(dim=1)
-        own = torch.tensor(fork, device=start.device)
-        return [make_rows(start, stop, 0 * boosted), make_rows(start, stop, boosted, own)]
+    def twinned(self, tokens: Tokens) -> Tensor:
+        """(B, L): True for the real tokens that have a twin."""
+        return torch.zeros_like(tokens.real).scatter(1, self.twins, True) & tokens.real
 
 
 class Contrast:

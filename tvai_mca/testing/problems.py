@@ -11,9 +11,10 @@ from torch import Tensor
 from tvai_mca import ops
 from tvai_mca.interface import attention
 from tvai_mca.layout import Layout
-from tvai_mca.plan import START, STOP, Call, make_rows
+from tvai_mca.plan import Call, Fork, Window, spread
 from tvai_mca.positions import grid_positions
 from tvai_mca.reference import eager_attention
+from tvai_mca.testing.pages import attend_on_pages
 from tvai_mca.testing.parity import Attention, Parity, compare, upstream
 
 # "twin" is a decode step of both branches of contrast. "training" is a prefill and its gradients.
@@ -22,6 +23,8 @@ PASSES = ("prefill", "training", "decode", "twin")
 # for each head, in the last few rows, with their gradients. "cap" is a model's soft cap, "lse" the
 # log-sum-exp, and "sums" the lens's weight on each segment.
 FEATURES = ("boost", "tables", "mca", "rope", "padding", "window", "cap", "lse", "sums")
+# One more feature, for inference alone: the call is a server's, on a paged cache.
+PAGES = "pages"
 ALPHA, BETA = 0.93, 0.5
 
 # The most scores that the float64 reference writes out: 256 MiB.
@@ -48,8 +51,8 @@ class Problem:
                                                              ^ fork
 
     Short prompts get shorter texts. As in a model, all tensors but a cache are (batch, length,
-    heads, dim) in memory. For "twin", q has the plain and the boosted row, and `tails` are the
-    boosted branch's keys and values from `fork` on. `blank` tensors serve for compiling.
+    heads, dim) in memory. For "twin", q has the plain and the boosted row, and from `fork` on
+    the cache has a key for each in turn. `blank` tensors serve for compiling.
     """
 
     def __init__(
@@ -77,8 +80,8 @@ class Problem:
             return x if blank else x.normal_(generator=generator)
 
         self.q = draw(heads, self.n_queries)
-        self.k, self.v = (draw(kv_heads, length, self.decodes) for _ in "kv")
-        self.tails = [draw(kv_heads, length - self.fork, True) for _ in "kv" if kind == "twin"]
+        n_columns = spread(length, self.fork) if kind == "twin" else length
+        self.k, self.v = (draw(kv_heads, n_columns, self.decodes) for _ in "kv")
 
         self.positions = torch.arange(length, device=device)
         if "mca" in features:
@@ -93,12 +96,14 @@ class Problem:
         elif "boost" in features:
             self.tables["gains"] = torch.tensor([BETA, ALPHA], device=device)
         self.rotary = None
-        if "rope" in features and kind != "twin" and dim > 1:  # a cache holds rotated keys
+        self.paged = PAGES in features
+        cached = kind == "twin" or self.paged  # which only models ask for, with rotated keys
+        if "rope" in features and not cached and dim > 1:
             speeds = 1e4 ** -torch.linspace(0, 1, dim // 2, device=device)
             angles = (self.positions[None, :, None] * speeds).repeat(1, 1, 2)
             self.rotary = angles.cos().to(dtype), angles.sin().to(dtype)
         self.layout = self.make_layout(batch)
-        inner = kind == "twin" or (self.decodes and "sums" in features)  # which only models ask for
+        inner = cached or (self.decodes and "sums" in features)
         self.options: dict[str, Any] = {
             "rotary": self.rotary,
             "window": length - length // 4 if "window" in features else None,
@@ -133,11 +138,10 @@ class Problem:
             return attention(
                 q, k, v, self.layout, gains, backend=backend, biases=biases, **self.options
             )
-        tail_k, tail_v = self.tails or (None, None)
-        call = self._call._replace(
-            q=q, k=k, v=v, tail_k=tail_k, tail_v=tail_v, gains=gains, biases=biases
-        )
+        call = self._call._replace(q=q, k=k, v=v, gains=gains, biases=biases)
         backend = ops.choose_backend(backend, self.device)
+        if self.paged:
+            return attend_on_pages(call, backend)
         if "sums" in self.features:
             return ops.attend_with_sums(call, backend)[0]
         return ops.attend(call, backend)
@@ -168,27 +172,35 @@ class Problem:
             oracle: Attention = functools.partial(eager_attention, layout=layout, **self.options)
             if self.kind != "twin":
                 return oracle(q, k, v, rows=rows, **tables)
-            boosted = oracle(q[:, :, 1:], *self.boosted_cache(k, v, entries), **tables)
-            return torch.cat([oracle(q[:, :, :1], k, v), boosted], dim=2)
+            plain, boosted = self.branch_caches(k, v)
+            rows_of_both = oracle(q[:, :, :1], *plain), oracle(q[:, :, 1:], *boosted, **tables)
+            return torch.cat(rows_of_both, dim=2)
 
         d_out = upstream(qkv[0], qkv[1], self.rotary, rows) if self.kind == "training" else None
         return compare(ours, eager, qkv, d_out, self.tables)[1]
 
-    def boosted_cache(
-        self, k: Tensor, v: Tensor, entries: Tensor | slice = slice(None)
-    ) -> list[Tensor]:
-        """The second whole cache that other methods keep."""
-        pairs = zip((k, v), self.tails, strict=True)
-        return [torch.cat([x[:, :, : self.fork], tail[entries].to(x)], dim=2) for x, tail in pairs]
+    def branch_caches(self, k: Tensor, v: Tensor) -> list[list[Tensor]]:
+        """The plain and the boosted branch's keys and values, whole, as other methods keep them."""
+        return [
+            [torch.cat([x[:, :, : self.fork], x[:, :, first::2]], dim=2) for x in (k, v)]
+            for first in (self.fork, self.fork + 1)
+        ]
 
     def _inner_call(self) -> Call:
         batch, _, _, dim, length = self.shape
-        plan = self.layout.plan(batch, 1, length, self.q.device, self.options["window"])
+        window = self.options["window"]
         if self.kind == "twin":
-            start, stop = plan.rows[:, START], plan.rows[:, STOP]
-            boosted = torch.tensor([False, True], device=self.device)
-            rows = make_rows(start, stop, boosted, stop.where(~boosted, self.fork))
-            plan = plan._replace(rows=rows)
+            keys = self.layout.keys(batch, length, self.device)
+            boosted = torch.tensor([False, True], device=self.device).expand(batch, -1)
+            plan = keys.plan(
+                boosted,
+                sort=not keys.is_sorted(),
+                queries=torch.full((batch, 2), length - 1, device=self.device),
+                window=window and Window(window),
+                fork=Fork(self.fork, boosted),
+            )
+        else:
+            plan = self.layout.plan(batch, self.n_queries, length, self.q.device, window)
         cos, sin = self.rotary or (None, None)
         softcap = self.options["softcap"]
         return Call(self.q, self.k, self.v, plan, dim**-0.5, None, cos, sin, softcap=softcap)

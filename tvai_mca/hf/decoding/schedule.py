@@ -12,8 +12,7 @@ from tvai_mca.hf.runtime.recurrent import StandIn
 from tvai_mca.hf.runtime.request import Handover
 from tvai_mca.hf.runtime.sequence import Sequence
 from tvai_mca.hf.runtime.store import Store
-from tvai_mca.method.branch import Branch
-from tvai_mca.plan import Plan
+from tvai_mca.plan import Fork, Plan
 
 _STEPS_AT_ONCE = 256
 
@@ -40,7 +39,7 @@ def decode_steps(
         positions = positions.repeat_interleave(branches, dim=-1)
         offsets = tokens[:, None] - torch.arange(branches, device=device)
         for i, position_ids in enumerate(positions):
-            own = tuple(Route(Plan(p.rows[i], *p[1:]), columns[i]) for p, columns, _ in routes)
+            own = tuple(Route(Plan(p.rows[i], *p[1:]), columns[i]) for p, columns in routes)
             stand_in = None
             if prefill.stand_in is not None and sequence.states is not None:
                 stand_in = StandIn(sequence.states, offsets[i], branches=branches)
@@ -67,20 +66,20 @@ def _route(
     """
     assert sequence.history is not None
     # Plan for every column, so that the tables keep their size from step to step.
-    length = sequence.length + store.capacity - store.column(sequence.length)
+    branches = sequence.branches
+    length = sequence.length - (store.column(sequence.length) - store.size) // branches
     known = sequence.history.tokens.resize(length)
     window = store.window if store.window is not None and store.window.size < length else None
     if alone and window is None:  # every key is visible, so spare the backends a gather
         known = known._replace(advance=torch.ones_like(known.ids), offset=0 * known.ids)
     keys = group_keys(known, sequence.history.labels, window, blocks)
     keys = in_columns(keys, store.held(length))
-    columns = tokens + store.column(0)
-    queries = columns.expand(len(known.ids), -1)
-    plan = keys.plan(queries >= 0, sort=not keys.is_sorted(), queries=queries, window=window)
-    rows, by_branch = [plan.rows], [columns]
-    if store.fork is not None:
-        rows = Branch.step_rows(plan, store.column(store.fork))
-        by_branch.append(store.capacity + tokens - store.fork)
-    by_step = torch.stack(rows, dim=3).permute(2, 0, 1, 3).contiguous()
-    # Generated tokens are in order already, so the plan's query order says nothing.
-    return Route(Plan(by_step, None, plan.key_order, plan.labels), torch.stack(by_branch, dim=1))
+    branch = torch.arange(branches, device="cpu")
+    queries = store.index(tokens).repeat_interleave(branches).expand(len(known.ids), -1)
+    boosted = (branch == branches - 1).repeat(len(tokens)).expand_as(queries)
+    fork = None if store.fork is None else Fork(store.index(store.fork), boosted)
+    plan = keys.plan(boosted, sort=not keys.is_sorted(), queries=queries, window=window, fork=fork)
+    by_step = plan.rows_by_query().unflatten(2, (-1, branches)).permute(2, 0, 1, 3).contiguous()
+    order, labels = (x if x is None else x[:, : store.size].contiguous() for x in plan[2:4])
+    columns = store.column(tokens)[:, None] + branch
+    return Route(Plan(by_step, None, order, labels, plan.forks), columns)

@@ -13,7 +13,7 @@ from tvai_mca.hf.runtime.observer import Observer
 from tvai_mca.hf.runtime.recurrent import StandIn
 from tvai_mca.hf.runtime.sequence import Sequence
 from tvai_mca.method.boosts import Boost
-from tvai_mca.plan import Call, Plan
+from tvai_mca.plan import Call, Fresh, Plan
 
 T = TypeVar("T")
 
@@ -47,12 +47,10 @@ class Route(NamedTuple):
     """What one group of layers does in a pass.
 
     columns: (rows,), where its store keeps each row's key.
-    twin_plan: in a prefill with a second branch, the plan of that branch's rows.
     """
 
     plan: Plan
     columns: Tensor
-    twin_plan: Plan | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,14 +76,18 @@ class Pass:
         """`call` has the pass's own rows in q, k and v. Return (B, rows, H, D)."""
         raise NotImplementedError
 
-    def _stored(self, layer: int, group: int, call: Call, route: Route) -> tuple[Tensor, Tensor]:
-        """Write the rows' keys and values, and return the whole buffers."""
+    def _stored(self, layer: int, group: int, call: Call, route: Route) -> Call:
+        """The call on the store's whole buffers, which hold the rows' keys or take them in."""
         assert self.sequence is not None
         store, owner = self.sequence.stores[group], self.anatomy.owners[layer]
-        if owner == layer:
-            return store.write(layer, call.k, call.v, route.columns)
-        k, v = store.buffers[owner]
-        return k.to(call.q.device), v.to(call.q.device)
+        fresh = Fresh(call.k, call.v, route.columns)
+        if owner != layer:
+            k, v = (x.to(call.q.device) for x in store.buffers[owner])
+        elif (buffers := store.writable(layer, call.k)) is not None:
+            return call._replace(k=buffers[0], v=buffers[1], fresh=fresh)
+        else:
+            k, v = store.write(layer, *fresh)
+        return call._replace(k=k, v=v)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,23 +100,14 @@ class Prefill(Pass):
     cached: tuple[int, ...]
 
     def attend(self, layer: int, group: int, call: Call, route: Route, backend: str) -> Tensor:
-        cached, n_rows = self.cached[group], route.plan.rows.shape[2]
         if self.sequence is not None:
-            k, v = self._stored(layer, group, call, route)
-            if cached:
-                stop = cached + call.q.shape[2]
-                call = call._replace(k=k[:, :, :stop], v=v[:, :, :stop])
+            stop = self.cached[group] + call.q.shape[2]
+            call = self._stored(layer, group, call, route)
+            call = call._replace(k=call.k[:, :, :stop], v=call.v[:, :, :stop])
         if self.observer is not None:
+            call = call.written()
             self.observer.prefill(layer, group, call, backend)
-        if route.twin_plan is None:
-            return ops.attend(call, backend).transpose(1, 2)
-        stop = cached + n_rows
-        q, k, v = call.q[:, :, :n_rows], call.k[:, :, :stop], call.v[:, :, :stop]
-        plain = call._replace(q=q, k=k, v=v, gains=None, biases=None)
-        boosted = call._replace(q=call.q[:, :, n_rows:], plan=route.twin_plan)
-        return torch.cat(
-            [ops.attend(own, backend).transpose(1, 2) for own in (plain, boosted)], dim=1
-        )
+        return ops.attend(call, backend).transpose(1, 2)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,13 +115,7 @@ class Decode(Pass):
     """A step of `generate`, planned ahead. It has one row for each branch."""
 
     def attend(self, layer: int, group: int, call: Call, route: Route, backend: str) -> Tensor:
-        assert self.sequence is not None
-        k, v = self._stored(layer, group, call, route)
-        if call.q.shape[2] == 1:
-            call = call._replace(k=k, v=v)
-        else:
-            tail = self.sequence.stores[group].capacity
-            call = call._replace(k=k, v=v, tail_k=k[:, :, tail:], tail_v=v[:, :, tail:])
+        call = self._stored(layer, group, call, route)
         if self.observer is not None:
             return self.observer.decode(layer, call, backend).transpose(1, 2)
         return ops.attend(call, backend).transpose(1, 2)

@@ -20,7 +20,7 @@ from tvai_mca.hf.runtime.sequence import Checkpoint, Sequence
 from tvai_mca.method.boosts import Boost, is_boosting, layer_boosts
 from tvai_mca.method.branch import Branch
 from tvai_mca.method.tokens import Tokens
-from tvai_mca.plan import Keys, Plan, Window
+from tvai_mca.plan import Fork, Keys, Plan, Window, spread
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,10 +92,12 @@ def chart(decoder: Any, request: Request, sequence: Sequence | None, opens: Tens
         if history.active and settings.gamma != 1 and not decoder.training:
             refusals.refuse_activated_lora(decoder)
             branch = Branch.of(tokens)
-        if (tokens.sees(boosted) if branch else boosted)[:, :first].any():
+        needed = boosted if branch is None else branch.twinned(tokens)
+        if needed[:, :first].any():
             raise ValueError(
                 "generate needs the end of every row's prompt among the tokens that it runs last. "
-                "Pad on the left, and give each row at least one token that is not in the cache."
+                "Pad on the left, and give each row at least one token that is not in the cache, "
+                "or under contrast as many as any row's last block or image has."
             )
     boosts = boosts and history.active and ends_prompt
     return Course(history, first, past, boosted, boosts, generated, ends_prompt, branch)
@@ -170,7 +172,7 @@ def in_columns(keys: Keys, held: Tensor) -> Keys:
 
 
 class _View:
-    """One group's keys: the columns that its store holds, and then the twins."""
+    """One group's keys: the tokens that its store holds, and their twins."""
 
     def __init__(
         self, course: Course, window: Window | None, held: Tensor, blocks: Blocks | None
@@ -182,24 +184,26 @@ class _View:
 
     def route(self) -> Route:
         rows = torch.arange(self.course.row_tokens.shape[1], device="cpu")
-        each = rows.expand(len(self.keys.real), -1)
-        branch = self.course.branch
-        plan = self._plan(self.keys, each[:, : self.n_rows], self.course.boosts and branch is None)
-        twin_plan = None if branch is None else self.boosted_plan(each[:, self.n_rows :])
-        return Route(plan, self.cached + rows, twin_plan)
+        columns = self.cached + rows
+        if (branch := self.course.branch) is not None:
+            tokens, fork = columns[: self.n_rows], self.cached + self.n_rows - branch.width
+            twins = fork + 1 + 2 * rows[: branch.width]
+            columns = torch.cat([spread(tokens, fork), twins])
+        return Route(self.plan(rows.expand(len(self.keys.real), -1)), columns)
 
-    def boosted_plan(self, rows: Tensor) -> Plan:
-        keys, branch = self.keys, self.course.branch
-        if branch is not None:
-            columns = (branch.twins - self.course.first + self.cached).clamp(min=0)
-            keys = dataclasses.replace(branch, twins=columns).prompt_keys(keys)
-        return self._plan(keys, rows, True)
-
-    def _plan(self, keys: Keys, rows: Tensor, boosts: bool) -> Plan:
-        boosted = take(self.course.boosted, take(self.course.row_tokens, rows)) & boosts
-        bites = self.window is not None and self.window.size < self.course.history.tokens.length
-        window, queries = self.window if bites else None, self.cached + rows
-        return keys.plan(boosted, sort=not keys.is_sorted(), queries=queries, window=window)
+    def plan(self, rows: Tensor) -> Plan:
+        """For any of the pass's rows, (B, n)."""
+        course, keys = self.course, self.keys
+        tokens = take(course.row_tokens, rows)
+        boosted, sort, fork = take(course.boosted, tokens), not keys.is_sorted(), None
+        if course.branch is not None:
+            fork = Fork(self.cached + self.n_rows - course.branch.width, rows >= self.n_rows)
+            boosted = boosted & fork.twins
+            sort = sort or not keys.real[:, -1].all()  # the twins are those of the last slots
+        bites = self.window is not None and self.window.size < course.history.tokens.length
+        queries = (tokens - course.first + self.cached).clamp(min=0)
+        window = self.window if bites else None
+        return keys.plan(boosted, sort=sort, queries=queries, window=window, fork=fork)
 
 
 def _stand_in(
@@ -234,5 +238,5 @@ def _watching(
             request.boost_from + tokens.indices[:, : tokens.length - int(request.boost_from.min())]
         )
         answers = (scored - course.first).masked_fill(scored >= tokens.length, -1)
-    sight = Sight(tokens, labels, answers, lambda rows: tuple(v.boosted_plan(rows) for v in views))
+    sight = Sight(tokens, labels, answers, lambda rows: tuple(v.plan(rows) for v in views))
     return observer if observer.begin(sight) else None

@@ -55,7 +55,7 @@ class Sequence:
     def begin(self, tokens: Tokens, first: int, twins: int, ahead: int) -> States:
         """Make room for a pass over `tokens` from `first` on, and return the states to run it on.
 
-        The second branch will put `twins` rows after them, and `ahead` tokens may be generated.
+        The second branch will add `twins` rows, and `ahead` tokens may be generated.
         """
         states = self.states
         if first < self.length and self.checkpoint is not None:
@@ -81,8 +81,8 @@ class Sequence:
             extra = max(store.share(tokens.length, ahead), twins)
             if first and store.room(tokens.length) < extra:  # it grows, and may well do so again
                 extra = max(extra, store.slack(first))
-            in_tail = min(ahead, max(store.capacity, extra) if store.static else extra)
-            store.reserve(first, tokens.length - first + extra, twins and twins + in_tail)
+            twinned = min(ahead, max(store.capacity, extra) if store.static else extra)
+            store.reserve(first, tokens.length - first + extra, twins and twins + twinned)
         return recurrent.select(states)
 
     def commit(
@@ -93,7 +93,7 @@ class Sequence:
         self.history, self.checkpoint, self.states = history, checkpoint, states
         for store in self.stores:
             if twins:
-                store.begin_tail(self.length, twins)
+                store.fork = self.length - twins
             self._forget(store)
 
     def make_room(self, ahead: int) -> int:
@@ -102,8 +102,8 @@ class Sequence:
             if store.room(self.length) < 1:
                 self._forget(store)
                 extra = store.share(self.length, ahead)
-                tail = 0 if store.fork is None else self.length - store.fork + extra
-                store.reserve(self.length, extra, tail)
+                twins = 0 if store.fork is None else self.length - store.fork + extra
+                store.reserve(self.length, extra, twins)
         return min(store.room(self.length) for store in self.stores)
 
     def end_decoding(self) -> None:
@@ -112,7 +112,7 @@ class Sequence:
             self.states = recurrent.select(self.states, slice(0, None, 2))
         self.prompt_length = None
         for store in self.stores:
-            store.fork = None
+            store.drop_twins(self.length)
 
     def crop(self, length: int) -> None:
         if length <= 0:
@@ -153,7 +153,7 @@ class Sequence:
             older = range(max(older.start, store.since), older.stop)
             if older.stop >= since:
                 since, older = min(since, older.start), range(0)
-        if store.column(since) - len(older) >= store.slack(self.length):
+        if store.index(since) - len(older) >= store.slack(self.length):
             store.drop(older, since, self.length)
 
 
