@@ -1,11 +1,12 @@
 """What every file that we write has in common."""
 
+import contextlib
 import importlib.metadata
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import tvai_mca
 
@@ -13,21 +14,28 @@ _PACKAGES = ("torch", "triton", "transformers")
 
 
 def write_json(path: Path, value: Any) -> None:
-    _replace(path, json.dumps(value, indent=1, ensure_ascii=False))
+    write_text(path, json.dumps(value, indent=1, ensure_ascii=False))
 
 
 def write_object(path: Path, fields: Mapping[str, Any]) -> None:
     """JSON with one line for each field, so that a table does not bury the others."""
     lines = (" " + json.dumps({key: x}, ensure_ascii=False)[1:-1] for key, x in fields.items())
-    _replace(path, "{\n" + ",\n".join(lines) + "\n}")
+    write_text(path, "{\n" + ",\n".join(lines) + "\n}")
 
 
-def _replace(path: Path, text: str) -> None:
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as file:
+        file.write(f"{text}\n".encode())
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
     """Replace the file whole, or not at all."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
     try:
-        partial.write_text(text + "\n", encoding="utf-8")
+        with partial.open("wb") as file:
+            yield file
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

@@ -11,16 +11,15 @@ import sys
 import pytest
 import torch
 import transformers
-from PIL import Image
 
 import tvai_mca
+from tests.support.commands import scores_in
 from tests.support.devices import DEVICE
 from tvai_mca.cli.model import picture
 from tvai_mca.eval.assistant import Assistant
 from tvai_mca.eval.captions import PROMPT
 from tvai_mca.eval.pictures import load_picture
 from tvai_mca.eval.results import Results
-from tvai_mca.lens.figure import Caption
 
 pytestmark = pytest.mark.xdist_group("commands")
 STRONG = "--alpha", 2, "--beta", 1, "--text-layers", "0:3"
@@ -29,7 +28,8 @@ STRONG = "--alpha", 2, "--beta", 1, "--text-layers", "0:3"
 def rows_in(folder):
     rows = {"stock": [], "tvai": []}
     for path in folder.glob("*.jsonl"):
-        rows[path.name.split(".")[0]] += path.read_text(encoding="utf-8").splitlines()
+        own = map(json.loads, path.read_bytes().splitlines())
+        rows[path.name.split(".")[0]] += [(row["image_id"], row["caption"]) for row in own]
     return {arm: sorted(lines) for arm, lines in rows.items()}
 
 
@@ -77,22 +77,9 @@ def test_describe_keeps_the_saved_positions_for_stock(
     assert captions_in(out)[0] == expected
 
 
-def test_lens_draws_and_names_the_file_that_it_wrote(cli, model, coco, tmp_path):
-    out = cli("lens", coco / "val/11.jpg", *model, "--output", tmp_path / "new/l")
-    assert out == f"wrote {tmp_path / 'new/l.png'}\n"
-    with Image.open(tmp_path / "new/l.png") as figure:
-        assert len(figure.getcolors(2**24)) > 1000
-
-
 def test_the_sample_photo_is_the_default():
     pytest.importorskip("skimage")
     assert picture(None).size == (512, 512)
-
-
-def test_a_words_value_is_the_mean_over_its_tokens():
-    tar, var = torch.tensor([[0.3], [0.1], [0.5]]), torch.tensor([[0.1], [0.1], [0.1]])
-    words = Caption("A $dog$", [1, 4, 7], tar, var, tar).words()
-    assert words == [("A", pytest.approx(0.25)), ("$dog$", pytest.approx(0.25))]
 
 
 def test_a_killed_run_resumes_with_no_row_lost_or_doubled(cli, chair, tmp_path, monkeypatch):
@@ -112,7 +99,7 @@ def test_a_killed_run_resumes_with_no_row_lost_or_doubled(cli, chair, tmp_path, 
         patch.setattr(Results, "append", fill_the_disk)
         assert "No space left" in cli(*chair, "--output", folder, fails=True)
     assert "other settings" in cli(*chair, "--alpha", 0.7, "--output", folder, fails=True)
-    assert cli(*chair, "--output", folder) == expected
+    assert scores_in(cli(*chair, "--output", folder)) == scores_in(expected)
     assert rows_in(folder) == rows_in(tmp_path / "whole")
     stored = json.loads((folder / "run.json").read_text())
     assert (stored["format"], sorted(stored["run"]["images"])) == (1, [11, 12, 13, 14, 1290])
@@ -131,36 +118,6 @@ def test_a_checkpoint_keeps_its_mca_and_cannot_pass_for_another(cli, chair, tiny
     assistant.model.model.text_model.layers[0].self_attn.q_proj.weight.data *= 1.01
     assistant.model.save_pretrained(folder)
     assert "other weights" in cli(*arguments, fails=True)
-
-
-@pytest.mark.skipif(DEVICE != "cpu", reason="runs gloo on the CPU")
-def test_two_processes_share_the_work(cli, chair, tmp_path):
-    launch = "torch.distributed.run", "--nproc-per-node=2", "--standalone", "--local-addr=127.0.0.1"
-    command = (
-        sys.executable,
-        "-m",
-        *launch,
-        "-m",
-        "tvai_mca.cli",
-        *chair,
-        "--output",
-        tmp_path / "two",
-    )
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr[-3000:]
-    assert cli(*chair, "--output", tmp_path / "one") in done.stdout
-    assert rows_in(tmp_path / "two") == rows_in(tmp_path / "one")
-    assert len(list((tmp_path / "two").glob("*.jsonl"))) == 4
-
-
-def test_pope_results_can_be_scored_and_asked_again(cli, model, coco, tmp_path):
-    built = cli("eval", "pope", *model, "--coco", coco, "--output", tmp_path / "built")
-    assert "18 questions about 3 images" in built
-    rows = tmp_path / "built/tvai.0.jsonl"
-    assert built == cli(
-        "eval", "pope", *model, "--coco", coco, "--questions", rows, "--output", tmp_path / "read"
-    )
-    assert "18 answers" in cli("score", "pope", rows, "--questions", rows)
 
 
 @pytest.mark.skipif(importlib.util.find_spec("lmms_eval") is None, reason="needs lmms-eval")

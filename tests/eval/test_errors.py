@@ -23,11 +23,13 @@ from tvai_mca.eval import assistant
         ("--max-new-tokens", "0"),
         ("--preset", "no-such-preset"),
         ("--output", "figure.doc"),
+        ("--device", "gpu"),
+        ("--device", "cuda:99"),
     ],
 )
 def test_a_bad_option_is_named_before_a_model_loads(cli, coco, tmp_path, option, value):
-    arguments = "lens", coco / "val/11.jpg", "--model", tmp_path / "nowhere", option, value
-    assert option in cli(*arguments, fails=True)
+    arguments = "lens", coco / "val/11.jpg", "--model", tmp_path / "nowhere", "--words", "a"
+    assert option in cli(*arguments, option, value, fails=True)
 
 
 @pytest.mark.parametrize(("text", "layers"), [("5:8", (5, 6, 7)), ("5,7,9", (5, 7, 9))])

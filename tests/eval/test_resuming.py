@@ -2,12 +2,18 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
+import torch
 
+from tests.support.commands import scores_in
+from tvai_mca.eval.assistant import Assistant
 from tvai_mca.eval.results import Results
-from tvai_mca.eval.scene import Scene
+from tvai_mca.eval.runner import digest
 
+# Result folders that each release wrote, on the tiny model.
+RELEASED = Path(__file__).with_name("released")
 # The settings of an arm as release 0.1.0 wrote them.
 OLD_SETTINGS = {
     "format": 1,
@@ -111,30 +117,29 @@ def test_format_1_results_open_whole(tmp_path):
     assert results.read("tvai") == {1: ROW}
 
 
-@pytest.fixture
-def asked(monkeypatch):
-    """The prompts that reach the model."""
-    answers, prompts = Scene.answers, []
-
-    def noted(self, asks, *args):
-        prompts.extend(ask.prompt for ask in asks)
-        return answers(self, asks, *args)
-
-    monkeypatch.setattr(Scene, "answers", noted)
-    return prompts
-
-
-@pytest.mark.parametrize(("task", "per_image"), [("chair", 1), ("pope", 6)])
-def test_a_released_folder_goes_on_with_more_images_but_not_with_other_pictures(
-    cli, model, coco, tmp_path, asked, request, task, per_image
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+@pytest.mark.parametrize(("task", "had", "per_image"), [("chair", 3, 1), ("pope", 1, 6)])
+def test_a_released_folder_is_scored_and_goes_on_but_not_with_other_pictures(
+    cli, model, tiny_model, coco, synonyms, tmp_path, asked, release, task, had, per_image
 ):
-    command = ("eval", "pope", *model) if task == "pope" else request.getfixturevalue("chair")
-    command = *command, "--coco", coco, "--output", tmp_path / "run"
-    assert "[" not in cli(*command, "--images", 1)
-    as_released(tmp_path / "run")
-    assert "2 images" in cli(*command, "--images", 2)
-    assert len(asked) == 2 * 2 * per_image  # images and arms
-    other = shutil.copytree(coco, tmp_path / "other")
-    for path in other.glob("val/*.jpg"):
-        shutil.copy(coco / "val" / ("12.jpg" if path.stem == "11" else "11.jpg"), path)
-    assert "other pictures" in cli(*command, "--images", 2, "--coco", other, fails=True)
+    folder = shutil.copytree(RELEASED / release / task, tmp_path / "run")
+    before = contents(folder)
+    stored = json.loads((folder / "run.json").read_bytes())
+    # The tiny model and the pictures are made anew, and their bytes depend on library releases.
+    assistant = Assistant(str(tiny_model), "float32", torch.device("cpu"), False)
+    stored["run"] |= {"model": assistant.name, "weights": assistant.fingerprint()}
+    for key in stored.get("pictures", ()):
+        stored["pictures"][key] = digest(coco / f"val/{key if task == 'chair' else 12}.jpg")
+    (folder / "run.json").write_text(json.dumps(stored))
+
+    truth = ("--coco", coco, "--synonyms", synonyms) if task == "chair" else ()
+    scored = scores_in(cli("score", task, folder, *truth))
+    row = {"chair": "length (words) 3.33 3.67 +0.33", "pope": "F1 (%) 66.67 66.67 +0.00"}[task]
+    assert " ".join(scored[3][:5]) == row
+    command = "eval", task, *model, *truth, "--coco", coco, "--output", folder
+    command = *command, "--alpha", 2, "--text-layers", "0:3", "--images", had + 1
+    assert f"{had + 1} images" in cli(*command, "--arm", "generic")
+    assert len(asked) == (2 + had + 1) * per_image  # the old arms' new image, and the new arm
+    assert all(contents(folder)[name].startswith(old) for name, old in before.items())
+    shutil.copy(coco / "val/11.jpg", coco / "val/12.jpg")
+    assert "other pictures" in cli(*command, fails=True)

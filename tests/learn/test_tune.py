@@ -1,14 +1,11 @@
 """`tvai-mca tune` on a tiny model."""
 
 import json
-import subprocess
-import sys
 
 import pytest
 import torch
 
-from tests.support.commands import SCENES
-from tests.support.devices import DEVICE
+from tests.support.commands import SCENES, in_two_processes
 from tvai_mca.cli import tune as command
 from tvai_mca.eval.scene import Scene
 from tvai_mca.learn.fit import Fit
@@ -95,24 +92,10 @@ def test_a_run_that_is_cut_short_ends_as_a_whole_one_does(cli, tune, looks, tmp_
     assert not torch.equal(learned(folder), learned(tmp_path / "whole"))
 
 
-@pytest.mark.skipif(DEVICE != "cpu", reason="runs gloo on the CPU")
-def test_two_processes_learn_one_table(tune, tmp_path):
-    launch = "torch.distributed.run", "--nproc-per-node=2", "--standalone", "--local-addr=127.0.0.1"
-    words = (
-        sys.executable,
-        "-m",
-        *launch,
-        "-m",
-        "tvai_mca.cli",
-        *tune,
-        "--batch-size",
-        1,
-        "--output",
-        tmp_path,
-    )
-    done = subprocess.run(list(map(str, words)), capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr[-3000:]
-    assert done.stdout.count("On 2 other photos") == 1
+def test_two_processes_learn_one_table_and_share_the_report(tune, tmp_path):
+    out = in_two_processes(*tune, "--batch-size", 1, "--output", tmp_path)
+    assert out.count("On 2 other photos") == 1
+    assert len(images_in(tmp_path / "report")) == 2
     assert learned(tmp_path).any()
     assert len(list((tmp_path / "report").glob("tuned-*.jsonl"))) == 2
 

@@ -56,6 +56,31 @@ def test_flow(backend, method):
         torch.testing.assert_close(actual[row], expected.cpu(), atol=1e-5, rtol=0)
 
 
+@each_backend
+def test_gaze(backend):
+    method, batch, count = with_mca(BOOST), make_batch("llava", "3I2I4", "2I1"), 18
+    length, spans = batch["input_ids"].shape[1], [range(count), range(2, 4)]
+    answer = torch.arange(5, 4 + count).expand(2, -1).to(batch["input_ids"])
+    ids = torch.cat([batch["input_ids"], answer], dim=1)
+    mask = torch.cat([batch["attention_mask"], torch.ones_like(answer)], dim=1)
+    whole, model = (
+        batch | {"input_ids": ids, "attention_mask": mask},
+        ours("llava", method, backend),
+    )
+    actual = lens.gaze(model, spans, boost_from=length - 1, **whole)
+
+    two = TwoPass(oracle("llava"), batch, method)
+    two.weights = []
+    for step in range(count):
+        two(ids[:, : length + step])
+    weights = torch.stack([w[:, :, -1, :length] for w in two.weights]).unflatten(0, (count, DEPTH))
+    for row, image in enumerate(two.image):
+        expected = [weights[span, :, row][..., image].mean(dim=(0, 2)) for span in spans]
+        torch.testing.assert_close(actual[row], torch.stack(expected).cpu(), atol=1e-5, rtol=0)
+    with pytest.raises(ValueError, match=r"within range\(18\)"):
+        lens.gaze(model, [range(19)], boost_from=length - 1, **whole)
+
+
 def test_only_the_named_model_inside_the_block_is_recorded():
     model, batch = ours("llava"), make_batch("llava", "3I4")
     with lens.record(model) as ratios:

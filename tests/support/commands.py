@@ -1,13 +1,20 @@
 """A tiny model with a real processor, and a tiny COCO-format folder."""
 
+import functools
 import json
+import re
+import subprocess
+import sys
 
 import numpy as np
 import pytest
+import transformers
 from PIL import Image
 
 from tests.support import smolvlm
+from tests.support.devices import DEVICE
 from tvai_mca.cli import main
+from tvai_mca.eval.scene import Scene
 
 SYNONYMS = """person, man, woman, baby, adult, passenger
 dog, puppy
@@ -70,14 +77,55 @@ def tiny_model(tmp_path_factory):
     return smolvlm.save_tiny(tmp_path_factory.mktemp("model"))
 
 
+_processor = functools.cache(transformers.AutoProcessor.from_pretrained)
+
+
 @pytest.fixture
-def model(tiny_model):
+def model(tiny_model, monkeypatch):
+    """Loading its tokenizer would take a third of each command's time, so that is done once."""
+    load = transformers.AutoProcessor.from_pretrained
+    monkeypatch.setattr(
+        transformers.AutoProcessor,
+        "from_pretrained",
+        lambda name: (_processor if name == str(tiny_model) else load)(name),
+    )
     return "--model", tiny_model, "--dtype", "float32", "--max-new-tokens", 5
 
 
 @pytest.fixture
 def chair(model, coco, synonyms):
     return "eval", "chair", *model, "--coco", coco, "--synonyms", synonyms, "--batch-size", 2
+
+
+@pytest.fixture
+def asked(monkeypatch):
+    """The prompts that reach the model."""
+    answers, prompts = Scene.answers, []
+
+    def noted(self, asks, *args):
+        prompts.extend(ask.prompt for ask in asks)
+        return answers(self, asks, *args)
+
+    monkeypatch.setattr(Scene, "answers", noted)
+    return prompts
+
+
+def scores_in(out):
+    """The printed lines of scores, without the speed, which differs from run to run."""
+    lines = re.findall(r"^.+ \((?:%|words)\).+", out, re.MULTILINE)
+    assert lines, out
+    return [line.split() for line in lines]
+
+
+def in_two_processes(*arguments, fails=False):
+    """Run a command as `accelerate launch` would. Returns what it printed."""
+    if DEVICE != "cpu":
+        pytest.skip("runs gloo on the CPU")
+    launch = "torch.distributed.run", "--nproc-per-node=2", "--standalone", "--local-addr=127.0.0.1"
+    words = sys.executable, "-m", *launch, "-m", "tvai_mca.cli", *arguments
+    done = subprocess.run(list(map(str, words)), capture_output=True, text=True, timeout=300)
+    assert bool(done.returncode) == fails, done.stderr[-3000:]
+    return done.stdout
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from argparse import Namespace
 from typing import Any
 
 from tvai_mca.cli.model import load, picture, summary
-from tvai_mca.eval.assistant import Assistant, default_device
+from tvai_mca.eval.assistant import Assistant
 from tvai_mca.hf.config import NAME, configure
 from tvai_mca.ops import choose_backend
 
@@ -25,8 +25,8 @@ class _Clock:
 
 
 def run(options: Namespace) -> None:
-    image, device = picture(options.image), default_device()
-    assistant, settings = load(options, device)
+    image, (assistant, settings) = picture(options.image), load(options)
+    device = assistant.model.device
     model, inputs = assistant.model, assistant.encode([image], [options.prompt])
     dtype = str(assistant.dtype).removeprefix("torch.")
     print(f"model:    {options.model}, {dtype} on {device}")

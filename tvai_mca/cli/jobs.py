@@ -1,32 +1,44 @@
-"""What `eval` and `tune` share: the model across processes, and the job that asks it."""
+"""What `caption`, `eval` and `tune` share: the engine across processes, and how it samples."""
 
+import datetime
 from argparse import Namespace
-from pathlib import Path
-from typing import Any
 
+import torch
 from accelerate import PartialState
 
-from tvai_mca.cli.model import load
-from tvai_mca.eval.assistant import Assistant, default_device
-from tvai_mca.eval.results import Results, stored_run
-from tvai_mca.eval.runner import Job
-from tvai_mca.method.settings import Settings
+from tvai_mca.cli.model import given_device, open_model
+from tvai_mca.eval.engine import Sampling
+from tvai_mca.eval.records import Record
+from tvai_mca.eval.transformers_engine import TransformersEngine
+
+_PATIENCE = datetime.timedelta(days=1)  # for a process that has finished its share early
 
 
-def load_for(options: Namespace, folder: Path) -> tuple[Assistant, Settings]:
+def open_engine(options: Namespace, began: Record | None) -> TransformersEngine:
     """Load the model on this process's device. A resumed run keeps the dtype that it began with."""
-    if (began := stored_run(folder)) and options.dtype == "auto":
-        options.dtype = began.text("dtype")
-    state = PartialState(cpu=default_device().type == "cpu")
-    if options.dtype == "auto" and state.num_processes > 1 and state.device.type == "cpu":
-        options.dtype = "float32"  # each process would time its own choice
-    return load(options, state.device)
+    dtype = began.text("dtype") if began and options.dtype == "auto" else options.dtype
+    device = process_device(options)
+    if dtype == "auto" and PartialState().num_processes > 1 and device.type == "cpu":
+        dtype = "float32"  # each process would time its own choice
+    return TransformersEngine(open_model(options.model, dtype, device, options.tiles))
 
 
-def make_job(
-    options: Namespace, assistant: Assistant, results: Results, field: str, **run: Any
-) -> Job:
-    dtype = str(assistant.dtype).removeprefix("torch.")
-    run |= {"model": options.model, "dtype": dtype, "tiles": options.tiles}
-    run["weights"] = assistant.fingerprint()
-    return Job(assistant, results, field, run, options.max_new_tokens, options.batch_size)
+def process_device(options: Namespace) -> torch.device:
+    """Join the other processes, if a launcher has started any."""
+    device = given_device(options)
+    state = PartialState(cpu=device.type == "cpu", timeout=_PATIENCE)
+    if state.num_processes == 1:
+        return device
+    if device.index is not None:
+        raise ValueError(f"each process has its own device, so leave out --device {device}")
+    return state.device
+
+
+def given_sampling(options: Namespace) -> Sampling:
+    given = {name: x for name in Sampling._fields if (x := getattr(options, name)) is not None}
+    sampling = Sampling(**given)
+    if not sampling.temperature and (unused := given.keys() & {"top_k", "top_p", "min_p"}):
+        raise ValueError(f"--{min(unused).replace('_', '-')} needs a --temperature above 0")
+    if sampling.temperature and sampling.num_beams > 1:
+        raise ValueError("beam search does not sample; give --num-beams or --temperature")
+    return sampling

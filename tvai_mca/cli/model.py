@@ -1,7 +1,9 @@
 """From the options to a loaded model and a picture."""
 
+import functools
 import importlib.resources
 from argparse import Namespace
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,22 +11,44 @@ import torch
 import transformers
 from PIL.Image import Image
 
-from tvai_mca.eval.assistant import Assistant
+from tvai_mca.eval.assistant import Assistant, default_device
 from tvai_mca.eval.pictures import load_picture
 from tvai_mca.hf.config import configure
 from tvai_mca.method.presets import PRESETS
 from tvai_mca.method.settings import FIELDS, Settings
 
 
-def load(options: Namespace, device: torch.device) -> tuple[Assistant, Settings]:
+def load(options: Namespace) -> tuple[Assistant, Settings]:
     changes = given_settings(options)
-    assistant = open_model(options.model, options.dtype, device, options.tiles)
+    assistant = open_model(options.model, options.dtype, given_device(options), options.tiles)
+    apply = functools.partial(configure, assistant.model)
+    return assistant, resolve(apply, options.preset, changes)
+
+
+def resolve(
+    find: Callable[..., Settings], preset: str | None, changes: Mapping[str, Any]
+) -> Settings:
+    """Call something that takes the keywords of `configure`, and name the preset if it fails."""
     try:
-        return assistant, configure(assistant.model, preset=options.preset, **changes)
+        return find(preset=preset, **changes)
     except (ValueError, RecursionError) as error:
-        if options.preset is None:
+        if preset is None:
             raise
-        raise ValueError(f"with --preset {options.preset}: {error}") from None
+        raise ValueError(f"with the preset {preset}: {error}") from None
+
+
+def given_device(options: Namespace) -> torch.device:
+    if options.device is None:
+        return default_device()
+    try:
+        device = torch.device(options.device)
+    except RuntimeError:
+        raise ValueError(f"--device {options.device} is no device, such as cpu or cuda:1") from None
+    if device.type != "cpu":
+        count = torch.accelerator.device_count() * (device.type == default_device().type)
+        if (device.index or 0) >= count:
+            raise ValueError(f"--device {device}: this machine has {count} of that kind")
+    return device
 
 
 def open_model(name: str, dtype: str, device: torch.device, tiles: bool) -> Assistant:
@@ -38,8 +62,7 @@ def open_model(name: str, dtype: str, device: torch.device, tiles: bool) -> Assi
 
 def given_settings(options: Namespace) -> dict[str, Any]:
     """The settings among the options, checked before a model takes its time to load."""
-    if options.preset not in (None, *PRESETS) and not Path(options.preset).is_file():
-        raise ValueError(f"--preset {options.preset} is no file, nor one of {', '.join(PRESETS)}")
+    check_preset(options.preset, "--preset")
     given = {name: x for name in FIELDS if (x := getattr(options, name, None)) is not None}
     for name, value in given.items():
         try:
@@ -47,6 +70,11 @@ def given_settings(options: Namespace) -> dict[str, Any]:
         except ValueError as error:
             raise ValueError(f"--{name.replace('_', '-')}: {error}") from None
     return given
+
+
+def check_preset(preset: str | None, option: str) -> None:
+    if preset is not None and preset not in PRESETS and not Path(preset).is_file():
+        raise ValueError(f"{option}: {preset!r} is no file, nor one of {', '.join(PRESETS)}")
 
 
 def picture(path: Path | None) -> Image:

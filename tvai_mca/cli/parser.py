@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from tvai_mca import __version__
+from tvai_mca.cli.arms import parse_arm
 from tvai_mca.cli.shapes import bench_options, check_options, positive
 from tvai_mca.eval.captions import PROMPT
 from tvai_mca.eval.question_files import NEGATIVES
@@ -40,14 +41,21 @@ def make_parser() -> Parser:
     lens = add(commands, "lens", "lens", "draw where the attention goes")
     _one_picture(lens)
     lens.add_argument("--output", type=Path, default=Path("lens.png"), help="default: %(default)s")
+    about = "the words or phrases that get a heat map; default: the objects that a caption names"
+    lens.add_argument("--words", nargs="+", action="extend", help=about)
+    _synonyms(lens)
 
-    evaluate = add(commands, "eval", "evaluate", "measure a model with and without TVAI")
+    _caption(add(commands, "caption", "caption", "caption every picture in some folders"))
+
+    evaluate = add(commands, "eval", "evaluate", "measure methods beside the stock model")
     tasks = evaluate.add_subparsers(required=True, metavar="TASK")
     chair = add(tasks, "chair", "evaluate", "objects that captions make up")
     _many_pictures(chair, images=500, new_tokens=512)
+    _arms(chair)
     _chair(chair, prompt=True)
     pope = add(tasks, "pope", "evaluate", "yes-or-no questions about objects")
     _many_pictures(pope, images=500, new_tokens=16)
+    _arms(pope)
     _pope(pope)
     source = pope.add_mutually_exclusive_group()
     source.add_argument("--questions", type=Path, help="a published question file")
@@ -56,12 +64,13 @@ def make_parser() -> Parser:
     score = add(commands, "score", "score", "score captions or answers that you already have")
     tasks = score.add_subparsers(required=True, metavar="TASK")
     chair = add(tasks, "chair", "score", "score files of image_id and caption")
-    chair.add_argument("files", type=Path, nargs="+", help="each gets a column")
+    about = "files or result folders; each file and each arm gets a column"
+    chair.add_argument("files", type=Path, nargs="+", help=about)
     _coco(chair, required=False)
     _chair(chair, prompt=False)
     pope = add(tasks, "pope", "score", "score files of answers")
-    pope.add_argument("files", type=Path, nargs="+", help="each gets a column")
-    pope.add_argument("--questions", type=Path, required=True)
+    pope.add_argument("files", type=Path, nargs="+", help=about)
+    pope.add_argument("--questions", type=Path, help="default: those of the result folder")
     _pope(pope)
 
     tune = add(commands, "tune", "tune", "learn a gain and a bias for every head")
@@ -69,10 +78,44 @@ def make_parser() -> Parser:
     _many_pictures(tune, images=600, new_tokens=128, needs_coco=False)
     _chair(tune, prompt=True)
     about = "the share of stock's recall to keep; less buys precision (default: %(default)s)"
-    tune.add_argument("--recall", type=_explaining(_share), default=1.0, help=about)
+    tune.add_argument("--recall", type=_between(0, 2), default=1.0, help=about)
     about = "mixes of the first and the last learned table to try (default: %(default)s)"
     tune.add_argument("--candidates", type=positive, default=3, help=about)
     return parser
+
+
+def _caption(parser: Parser) -> None:
+    parser.add_argument("paths", type=Path, nargs="+", help="pictures, or folders to search")
+    about = "a .jsonl or .csv file; run again to add what it lacks"
+    parser.add_argument("--output", type=Path, required=True, help=about)
+    parser.add_argument("--prompt", default=PROMPT, help="default: %(default)s")
+    parser.add_argument("--batch-size", type=positive, default=16, help="default: %(default)s")
+    parser.add_argument("--seed", type=int, default=0, help="seeds sampling")
+    _model(parser, new_tokens=256)
+    _sampling(parser)
+
+
+def _arms(parser: Parser) -> None:
+    parser.add_argument(
+        "--arm",
+        dest="arms",
+        type=_explaining(parse_arm),
+        nargs="+",
+        action="extend",
+        metavar="[NAME=]PRESET[,SETTING=VALUE...]",
+        help="methods to compare with stock; default: one named tvai, with the settings below",
+    )
+    _sampling(parser)
+
+
+def _sampling(parser: Parser) -> None:
+    add = parser.add_argument_group("sampling (default: greedy)").add_argument
+    add("--temperature", type=_between(0, 100), help="above 0, tokens are sampled")
+    add("--top-k", type=positive, help="sample among this many of the likeliest tokens")
+    add("--top-p", type=_between(0, 1), help="or among those that add up to this probability")
+    add("--min-p", type=_between(0, 1), help="or among those with this share of the best one's")
+    add("--repetition-penalty", type=_between(0.01, 100), help="default: the checkpoint's")
+    add("--num-beams", type=positive, help="above 1, search with this many beams")
 
 
 def _one_picture(parser: Parser) -> None:
@@ -85,7 +128,7 @@ def _many_pictures(parser: Parser, images: int, new_tokens: int, needs_coco: boo
     _coco(parser, required=needs_coco)
     parser.add_argument("--output", type=Path, required=True, help="a folder; run again to resume")
     parser.add_argument("--images", type=positive, default=images, help="default: %(default)s")
-    parser.add_argument("--seed", type=int, default=0, help="picks the images")
+    parser.add_argument("--seed", type=int, default=0, help="picks the images, and seeds sampling")
     parser.add_argument("--batch-size", type=positive, default=8, help="default: %(default)s")
     _model(parser, new_tokens)
 
@@ -98,12 +141,16 @@ def _coco(parser: Parser, required: bool) -> None:
 def _chair(parser: Parser, prompt: bool) -> None:
     if prompt:
         parser.add_argument("--prompt", default=PROMPT)
-    parser.add_argument("--synonyms", type=Path, help="default: fetched from CHAIR's repository")
+    _synonyms(parser)
     parser.add_argument(
         "--drop-repeats",
         action="store_true",
         help="skip sentences that repeat, as TVAI's paper does",
     )
+
+
+def _synonyms(parser: Parser) -> None:
+    parser.add_argument("--synonyms", type=Path, help="default: fetched from CHAIR's repository")
 
 
 def _pope(parser: Parser) -> None:
@@ -118,6 +165,7 @@ def _model(parser: Parser, new_tokens: int) -> None:
     group.add_argument(
         "--dtype", choices=("auto", "float32", "bfloat16", "float16"), default="auto"
     )
+    group.add_argument("--device", help="such as cpu or cuda:1; default: a GPU if there is one")
     group.add_argument(
         "--tiles", action="store_true", help="let Idefics3 and SmolVLM tile pictures"
     )
@@ -125,17 +173,21 @@ def _model(parser: Parser, new_tokens: int) -> None:
         "--max-new-tokens", type=positive, default=new_tokens, help="default: %(default)s"
     )
     group = parser.add_argument_group("settings (default: the model's own)")
-    group.add_argument("--preset", help=f"a settings file, or one of {', '.join(PRESETS)}")
+    about = f"a settings file, or one of {', '.join(PRESETS)}"
+    group.add_argument("--preset", help=about)
     for name, field in FIELDS.items():
         if (parse := field.metadata["parse"]) is not None:
             flag = f"--{name.replace('_', '-')}"
             group.add_argument(flag, type=_explaining(parse), help=field.metadata["about"])
 
 
-def _share(text: str) -> float:
-    if not 0 <= float(text) <= 2:
-        raise ValueError(f"must be between 0 and 2, not {text!r}")
-    return float(text)
+def _between(low: float, high: float) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        if not low <= float(text) <= high:
+            raise ValueError(f"must be between {low} and {high}, not {text!r}")
+        return float(text)
+
+    return _explaining(parse)
 
 
 def _explaining(parse: Callable[[str], Any]) -> Callable[[str], Any]:

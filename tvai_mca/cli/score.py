@@ -1,19 +1,23 @@
-"""`tvai-mca score`: CHAIR or POPE for files that exist already."""
+"""`tvai-mca score`: CHAIR or POPE for files and result folders that exist already."""
 
 import collections
+import itertools
 import re
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from tvai_mca.cli.tables import print_scores
+from tvai_mca.cli.notes import say
+from tvai_mca.cli.tables import Table
 from tvai_mca.eval import captions, questions
 from tvai_mca.eval.answer_files import match_answers
 from tvai_mca.eval.caption_files import IMAGE_KEYS, read_captions
 from tvai_mca.eval.coco import Coco
 from tvai_mca.eval.objects import load_vocabulary
-from tvai_mca.eval.question_files import read_questions
+from tvai_mca.eval.question_files import Question, read_questions, stored_questions
 from tvai_mca.eval.records import Id, Record, read_records
+from tvai_mca.eval.results import Results, stored_run
+from tvai_mca.eval.resuming import arms_of
 from tvai_mca.eval.tally import Tally
 
 Columns = dict[str, list[Record]]
@@ -23,13 +27,41 @@ Scored = tuple[str, list[Id], Tally]
 
 def run(options: Namespace) -> None:
     score, id_keys = (_pope, ["question_id"]) if options.task == "pope" else (_chair, IMAGE_KEYS)
-    columns = _columns(options.files, id_keys)
+    columns: Columns = {}
+    for is_folder, paths in itertools.groupby(options.files, Path.is_dir):
+        if not is_folder:
+            columns |= _columns(list(paths), id_keys)
+            continue
+        for folder in paths:
+            prefix = f"{folder}/" if len(options.files) > 1 else ""
+            arms = _arms(folder, options.task, id_keys[0])
+            columns |= {prefix + arm: rows for arm, rows in arms.items()}
     sizes, images, tallies = zip(*score(options, columns), strict=True)
     alone = len(columns) == 1
     for name, size in zip(columns, sizes, strict=True):
         print(size if alone else f"{name}: {size}")
     paired = all(own == images[0] for own in images) and len(set(images[0])) == len(images[0])
-    print_scores(dict(zip(["score"] if alone else columns, tallies, strict=True)), paired)
+    names = ["score"] if alone and not options.files[0].is_dir() else list(columns)
+    rows = dict(zip(names, columns.values(), strict=True))
+    print(Table.of(dict(zip(names, tallies, strict=True)), rows, paired).text())
+
+
+def _arms(folder: Path, task: str, key: str) -> Columns:
+    """A column for each arm of a result folder that has rows, with the rows that they all have."""
+    run, results = stored_run(folder), Results(folder, key)
+    if run is None or run.get("task") != task:
+        raise ValueError(f"{folder} is no result folder of `tvai-mca eval {task}`")
+    arms = {arm: rows for arm in arms_of(run) if (rows := results.read(arm))}
+    ids = [set(rows) for rows in arms.values()]
+    if not (common := set.intersection(*ids) if ids else set()):
+        raise ValueError(f"{folder} has no rows yet that all its arms share")
+    if len(common) < len(run["images" if task == "chair" else "questions"]):
+        say(f"{folder} is unfinished, so only the {len(common)} rows that all arms have are scored")
+    truth = results.truth()
+    for rows in arms.values():
+        for image in (image for image in rows if str(image) in truth):
+            rows[image]["truth"] = truth[str(image)]
+    return {arm: [row for own, row in rows.items() if own in common] for arm, rows in arms.items()}
 
 
 def _columns(paths: Sequence[Path], id_keys: Sequence[str]) -> Columns:
@@ -59,12 +91,22 @@ def _chair(options: Namespace, columns: Columns) -> Iterator[Scored]:
         yield f"{len(rows)} captions of {len(set(images))} images", images, tally
 
 
+def _questions(options: Namespace, columns: Columns) -> list[Question]:
+    """Those of `--questions`, or else those that the first result folder has answered."""
+    if options.questions is not None:
+        return read_questions(options.questions)
+    if not options.files[0].is_dir() or (run := stored_run(options.files[0])) is None:
+        raise ValueError("give --questions, or a result folder first")
+    answered = {row.id("question_id") for row in next(iter(columns.values()))}
+    return [question for question in stored_questions(run) if question.id in answered]
+
+
 def _pope(options: Namespace, columns: Columns) -> Iterator[Scored]:
-    asked = read_questions(options.questions)
+    asked = _questions(options, columns)
     labels, images = [q.label for q in asked], [q.image for q in asked]
     for name, records in columns.items():
         texts, split = match_answers(asked, records, name)
         size = f"{len(asked)} answers, {options.rule} rule"
         if split:
-            size += f"; {split} answers {options.questions.name}"
+            size += f"; {split} answers {(options.questions or options.files[0]).name}"
         yield size, [*dict.fromkeys(images)], questions.tally(texts, labels, images, options.rule)

@@ -14,17 +14,20 @@ import numpy as np
 import torch
 from accelerate import PartialState
 
-from tvai_mca.cli.jobs import load_for, make_job
-from tvai_mca.cli.model import given_settings
-from tvai_mca.cli.tables import print_scores
+from tvai_mca.cli.jobs import open_engine
+from tvai_mca.cli.model import given_settings, resolve
+from tvai_mca.cli.tables import Table
 from tvai_mca.eval import labels as label_files
 from tvai_mca.eval.assistant import Assistant
 from tvai_mca.eval.coco import Coco
+from tvai_mca.eval.engine import Sampling
+from tvai_mca.eval.job import Job
 from tvai_mca.eval.labels import Labels, Photo
 from tvai_mca.eval.results import Results, stored_run
-from tvai_mca.eval.runner import Job, digest, lock
+from tvai_mca.eval.runner import Runner, digest, lock
 from tvai_mca.eval.scene import Scene
 from tvai_mca.eval.tally import Tally
+from tvai_mca.eval.transformers_engine import TransformersEngine
 from tvai_mca.files import write_object
 from tvai_mca.learn.choose import choose_mix, objection
 from tvai_mca.learn.exam import Exam
@@ -48,10 +51,11 @@ def run(options: Namespace) -> None:
         for path in (folder / name for name in _OUTPUTS):
             if path.exists():
                 raise ValueError(f"{path} is not from this run; move it, or use another folder")
-    labels = _read_labels(options)
+    changes, labels = given_settings(options), _read_labels(options)
     unseen = labels.photos[1::_REPORT_EVERY]
     seen = [photo for n, photo in enumerate(labels.photos) if n % _REPORT_EVERY != 1]
-    assistant, start = load_for(options, folder / "learn")
+    engine = open_engine(options, stored_run(folder / "learn"))
+    assistant, start = engine.assistant, resolve(engine.settings, options.preset, changes)
     assistant.model.requires_grad_(False)
     tuning = _Tuning(
         options,
@@ -62,7 +66,7 @@ def run(options: Namespace) -> None:
     with lock(folder):
         mix, learned = tuning.learn(seen)
         arms = {"stock": assistant.stock(start), "tuned": learned}
-        if options.preset is not None or given_settings(options):
+        if options.preset is not None or changes:
             arms["start"] = start
         report = tuning.examine("report", unseen, arms, whole=True)
         if PartialState().is_main_process:
@@ -81,6 +85,8 @@ class _Tuning:
         batches = max(1, _POOL_BYTES // batch_bytes)
         self.pool_size = batches * options.batch_size * PartialState().num_processes
         self.look = functools.lru_cache(batches)(functools.partial(Scene, assistant))
+        engine, greedy = TransformersEngine(assistant, self.look), Sampling(options.max_new_tokens)
+        self.runner = Runner(engine, greedy, options.seed, options.batch_size)
 
     def learn(self, photos: list[Photo]) -> tuple[float, Settings]:
         """Photos that fit in one pool also set the dial. Of more, some are kept back for that."""
@@ -90,7 +96,7 @@ class _Tuning:
             choice, photos = photos[:count], photos[count:]
         job = self._job("learn")
         if PartialState().is_main_process:
-            job.results.claim({**job.run, "max_new_tokens": job.new_tokens})
+            job.results.claim({**job.about, **self.runner.identity({})})
         facts = [(digest(photo.path), sorted(photo.objects)) for photo in photos]
         how = options.seed, options.batch_size, PartialState().num_processes, self.stock.to_json()
         new_tokens = min(options.max_new_tokens, _MOST_LEARNED_TOKENS)
@@ -129,10 +135,8 @@ class _Tuning:
         return {title: {arm: own[stored[arm]] for arm in arms} for title, own in parts.items()}
 
     def _job(self, name: str) -> Job:
-        results, about = Results(self.options.output / name, "id"), {"prompt": self.options.prompt}
-        return make_job(
-            self.options, self.assistant, results, "answer", task="tune", **about
-        )._replace(look=self.look)
+        about = {"task": "tune", "prompt": self.options.prompt}
+        return Job(self.runner, Results(self.options.output / name, "id"), "answer", about)
 
 
 def _read_labels(options: Namespace) -> Labels:
@@ -158,7 +162,7 @@ def _conclude(
     print(f"On {count} other photos, which neither learning nor that choice has seen:")
     for title, tallies in report.items():
         print(f"\n{title}")
-        print_scores(tallies)
+        print(Table.of(tallies).text())
     fault = objection(report.values(), recall)
     preset, learned, figure = (folder / name for name in _OUTPUTS)
     _write_settings(learned, arms["tuned"])

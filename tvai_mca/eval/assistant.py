@@ -14,6 +14,7 @@ from PIL.Image import Image, new
 from transformers.utils import is_peft_available
 
 from tvai_mca.eval.pictures import load_picture
+from tvai_mca.eval.tower import run_in_pieces
 from tvai_mca.hf.config import NAME, configure
 from tvai_mca.hf.models.families import family_of
 from tvai_mca.method.settings import Settings
@@ -27,10 +28,13 @@ class Assistant:
     def __init__(self, name: str, dtype: str, device: torch.device, tiles: bool) -> None:
         if Path(name, "adapter_config.json").exists() and not is_peft_available():
             raise ImportError("it is an adapter, which needs peft: pip install peft")
+        self.name, self.tiles = name, tiles
         self.dtype = fastest_dtype(device) if dtype == "auto" else getattr(torch, dtype)
         self.model = transformers.AutoModelForImageTextToText.from_pretrained(
             name, attn_implementation=NAME, dtype=self.dtype
         ).to(device)
+        if device.type == "cpu":
+            run_in_pieces(self.model)
         self._saved_positions = configure(self.model).positions
         self._splits: dict[str, tuple[list[int], list[int]]] = {}
         self.processor = _processor(name, self.model)
@@ -77,15 +81,9 @@ class Assistant:
         return dict(inputs.to(device=self.model.device, dtype=self.dtype))
 
     def generate(self, inputs: Mapping[str, Any], new_tokens: int, **options: Any) -> Any:
-        """Greedy decoding. The output's `sequences` hold the new tokens only."""
-        output = self.model.generate(
-            **inputs,
-            max_new_tokens=new_tokens,
-            do_sample=False,
-            num_beams=1,
-            return_dict_in_generate=True,
-            **options,
-        )
+        """Greedy unless `options` differ. The output's `sequences` hold the new tokens only."""
+        options = {"do_sample": False, "num_beams": 1, "max_new_tokens": new_tokens} | options
+        output = self.model.generate(**inputs, return_dict_in_generate=True, **options)
         output["sequences"] = output.sequences[:, inputs["input_ids"].shape[1] :]
         return output
 

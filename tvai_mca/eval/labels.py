@@ -4,11 +4,11 @@ import csv
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tvai_mca.eval.coco import Coco, draw
 from tvai_mca.eval.objects import Vocabulary, class_name, load_vocabulary
-from tvai_mca.eval.records import Id, Record, as_record, read_records
+from tvai_mca.eval.records import Id, Record, as_record, csv_columns, read_records
 
 
 class Photo(NamedTuple):
@@ -61,21 +61,11 @@ def _names(record: Record) -> list[str]:
 def _read_csv(path: Path) -> Iterable[Record]:
     try:
         lines = path.read_text(encoding="utf-8-sig").splitlines(keepends=True)
-        for delimiter in ",;\t":  # the one that gives the two columns
-            names = [
-                name.strip().lower() for name in next(csv.reader(lines, delimiter=delimiter), [])
-            ]
-            if {"image", "objects"} <= set(names):
-                form: dict[str, Any] = {
-                    "delimiter": delimiter,
-                    "skipinitialspace": True,
-                    "strict": True,
-                }
-                reader = csv.DictReader(lines[1:], names, restval="", **form)
-                rows = [as_record(row, f"{path}, line {reader.line_num + 1}") for row in reader]
-                break
-        else:
-            raise ValueError(f"the first line of {path} must name the columns image and objects")
+        delimiter, names = csv_columns("".join(lines[:1]), ("image", "objects"), path)
+        reader = csv.DictReader(
+            lines[1:], names, restval="", delimiter=delimiter, skipinitialspace=True, strict=True
+        )
+        rows = [as_record(row, f"{path}, line {reader.line_num + 1}") for row in reader]
     except (UnicodeDecodeError, csv.Error) as error:
         raise ValueError(f"{path} is not a CSV file in UTF-8: {error}") from None
     for row in rows:

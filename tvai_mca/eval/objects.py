@@ -4,7 +4,7 @@ import functools
 import os
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
@@ -85,17 +85,26 @@ class Vocabulary:
 
     def mentions(self, text: str) -> list[str]:
         """The class of each mention, in order and with repeats."""
-        words = [self._singular.get(word, word) for word in _tokens_of(text)]
+        return [name for name, _, _ in self._scan(_tokens_of(text))]
+
+    def spans(self, text: str) -> list[tuple[str, tuple[int, int]]]:
+        """The class of each mention, with the characters that name it."""
+        tokens = list(_TOKEN.finditer(text))
+        found = self._scan(_folded(token[0]) for token in tokens)
+        return [(name, (tokens[first].start(), tokens[last].end())) for name, first, last in found]
+
+    def _scan(self, tokens: Iterable[str]) -> Iterator[tuple[str, int, int]]:
+        """Each mention's class, and its first and last token."""
+        words = [self._singular.get(word, word) for word in tokens]
         if "toilet" in words:
             words = ["" if word == "seat" else word for word in words]
-        found, start = [], 0
+        start = 0
         while start < len(words):
             runs = (tuple(words[start : start + n]) for n in range(self._longest, 0, -1))
             name = next((run for run in runs if run in self._classes), ("",))
             if (coco_class := self._classes.get(name)) is not None:
-                found.append(coco_class)
+                yield coco_class, start, start + len(name) - 1
             start += len(name)
-        return found
 
 
 def load_vocabulary(path: str | os.PathLike[str] | None) -> Vocabulary:

@@ -5,6 +5,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
+from tvai_mca.eval.engine import BadPictureError
+
 
 def load_picture(path: Path) -> Image.Image:
     """Upright, in RGB, and over white where it is transparent."""
@@ -13,10 +15,13 @@ def load_picture(path: Path) -> Image.Image:
             picture = ImageOps.exif_transpose(stored)
         if picture.mode.startswith(("I", "F")):  # converting would clip it to 8 bits, not scale it
             picture = _eight_bits(picture, stored.format)
+        if not picture.has_transparency_data:
+            return picture if picture.mode == "RGB" else picture.convert("RGB")
         picture = picture.convert("RGBA")
+    except Image.UnidentifiedImageError:
+        raise BadPictureError(path, "Pillow cannot identify its format") from None
     except Exception as error:  # Pillow's decoders raise many kinds, SyntaxError among them
-        reason = getattr(error, "strerror", None) or error
-        raise OSError(f"cannot read the picture {path}: {reason}") from None
+        raise BadPictureError(path, getattr(error, "strerror", None) or error) from None
     return Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture).convert("RGB")
 
 

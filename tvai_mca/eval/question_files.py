@@ -1,15 +1,16 @@
 """POPE's questions: read from the published files or built from annotations."""
 
 import collections
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from tvai_mca.eval.coco import Coco, draw
-from tvai_mca.eval.records import Id, as_record, read_records
+from tvai_mca.eval.records import Id, Record, as_record, as_records, read_records
 
 NEGATIVES = ("random", "popular", "adversarial")
 QUESTION = "Is there {} in the image?"
+_KEYS = ("question_id", "image", "text", "label")
 _PER_ANSWER = 3  # each image gets this many questions answered "yes", and as many "no"
 
 
@@ -19,11 +20,28 @@ class Question(NamedTuple):
     text: str
     label: str
 
+    def record(self) -> dict[str, Id]:
+        """As the published files have it."""
+        return dict(zip(_KEYS, self, strict=True))
+
 
 def read_questions(path: Path) -> list[Question]:
+    return _questions(read_records(path))
+
+
+def stored_questions(run: Record) -> list[Question]:
+    """Those of a result folder, which keeps each as a list."""
+    try:
+        records = [dict(zip(_KEYS, own, strict=True)) for own in run["questions"]]
+    except (TypeError, ValueError):
+        raise ValueError(f'{run.origin} has no list of "questions"') from None
+    return _questions(as_records(records, f"{run.origin}, question"))
+
+
+def _questions(records: Iterable[Record]) -> list[Question]:
     """One question per record, or TVAI's records of several, which are numbered from 1."""
     questions: dict[Id, Question] = {}
-    for record in read_records(path):
+    for record in records:
         parts = [record]
         if isinstance(record["text"], list):
             texts, labels = record["text"], record["label"]

@@ -1,9 +1,10 @@
-"""Reading the JSON files that users bring."""
+"""Reading the JSON and CSV files that users bring."""
 
+import csv
 import json
 import re
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -68,9 +69,14 @@ def as_records(values: Iterable[Any], origin: str) -> Iterable[Record]:
     return (as_record(value, f"{origin} {n}") for n, value in enumerate(values, 1))
 
 
-def read_values(path: Path) -> list[Any]:
-    """The JSON values in a file, however many there are and however they are laid out."""
+def read_values(path: Path, whole_lines: bool = False) -> list[Any]:
+    """The JSON values in a file, however many there are and however they are laid out.
+
+    With `whole_lines`, whatever follows the last line end is left out.
+    """
     raw, values, decoder = path.read_bytes(), [], json.JSONDecoder()
+    if whole_lines:
+        raw = raw[: raw.rfind(b"\n") + 1]
     try:
         text, end = raw.decode(json.detect_encoding(raw)), 0
         while (start := _SPACE.match(text, end).end()) < len(text):  # type: ignore[union-attr]
@@ -94,6 +100,15 @@ def read_records(path: Path) -> list[Record]:
     if not items:
         raise ValueError(f"{path} is empty")
     return list(as_records(items, f"{path}, record"))
+
+
+def csv_columns(header: str, wanted: Sequence[str], path: Path) -> tuple[str, list[str]]:
+    """The delimiter that gives the wanted columns, and the names of all columns."""
+    for delimiter in ",;\t":
+        names = next(csv.reader([header], delimiter=delimiter, skipinitialspace=True), [])
+        if set(wanted) <= set(names := [name.strip().lower() for name in names]):
+            return delimiter, names
+    raise ValueError(f"the first line of {path} must name the columns {' and '.join(wanted)}")
 
 
 def _unwrap(value: Any) -> Iterable[Any]:

@@ -18,7 +18,8 @@ _ROWS = re.compile(r".+\.([0-9]{1,3})\.jsonl")
 class Results:
     """Each arm's rows are in `<arm>.<process>.jsonl`, which `tvai-mca score` reads too.
 
-    `run.json` names the arms and counts the processes. No other file is read or changed.
+    `run.json` names the arms, counts the processes and lists the reports that were saved. No other
+    file is read or changed.
     """
 
     def __init__(self, folder: Path, key: str) -> None:
@@ -45,7 +46,7 @@ class Results:
                     f"{min(foreign)} is not from this run; move it, or use another folder"
                 )
         for path in own:
-            _drop_torn_row(path)
+            drop_torn_row(path)
         hashes = as_record(stored.get("pictures", {}), f'{self._path}: "pictures"')
         now = {str(key): digest for key, digest in (pictures or {}).items()}
         for key in map(str, itertools.chain.from_iterable(map(self.read, arms))):
@@ -61,7 +62,7 @@ class Results:
     def read(self, arm: str) -> dict[Id, Record]:
         rows: dict[Id, Record] = {}
         for path in self._files(arm, self._stored()["processes"]):
-            for row in as_records(read_values(path), f"{path}, record"):
+            for row in as_records(read_values(path, whole_lines=True), f"{path}, record"):
                 if (first := rows.setdefault(row.id(self.key), row)) != row:
                     raise ValueError(f"{first.origin} and {row.origin} have the same {self.key}")
         return rows
@@ -69,6 +70,23 @@ class Results:
     def append(self, arm: str, process: int, rows: Iterable[Mapping[str, Any]]) -> None:
         with self._file(arm, process).open("a", encoding="utf-8") as file:
             file.write("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+
+    def reserve(self, name: str) -> bool:
+        """Whether a report may be written under this name, which it may if no other file has it."""
+        stored = self._stored()
+        if name not in (ours := stored.get("reports", [])):
+            if (self.folder / name).exists():
+                return False
+            write_json(self._path, stored | {"reports": [*ours, name]})
+        return True
+
+    def truth(self) -> dict[str, list[str]]:
+        """Each image's classes, by its id as text, as they were when it was last scored."""
+        return as_record(self._stored().get("truth", {}), f'{self._path}: "truth"')
+
+    def keep_truth(self, truth: Mapping[Id, Iterable[str]]) -> None:
+        new = {str(image): sorted(names) for image, names in truth.items()}
+        write_json(self._path, self._stored() | {"truth": self.truth() | new})
 
     def _file(self, arm: str, process: int) -> Path:
         return self.folder / f"{arm}.{process}.jsonl"
@@ -103,7 +121,7 @@ def _open(path: Path) -> Record:
     return stored
 
 
-def _drop_torn_row(path: Path) -> None:
+def drop_torn_row(path: Path) -> None:
     """A kill or a full disk may have cut the last row short."""
     head, newline, last = path.read_bytes().rpartition(b"\n")
     if last:

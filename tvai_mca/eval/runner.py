@@ -1,95 +1,126 @@
-"""Asking a model many things, in batches, across processes, resumably."""
+"""Asking an engine many things: in batches, across processes, with the pictures loaded ahead."""
 
+import collections
 import contextlib
-import functools
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import filelock
+import torch
 from accelerate import PartialState
+from PIL.Image import Image
 from tqdm.auto import tqdm
 
-from tvai_mca.eval.assistant import Assistant
-from tvai_mca.eval.results import Results
-from tvai_mca.eval.scene import Ask, Scene
+from tvai_mca.eval.coco import draw
+from tvai_mca.eval.engine import Answer, Ask, BadPictureError, Engine, Order, Sampling
 from tvai_mca.method.settings import Settings
 
 T = TypeVar("T")
+_LOADERS = 4  # threads
 
 
-class Item(NamedTuple):
-    """One thing to ask. `row` starts its row of results, and holds its id."""
+class Task(NamedTuple):
+    """One answer to get. `key` is the caller's own name for it."""
 
-    row: dict[str, Any]
+    key: Any
+    arm: str
     picture: Path
     prompt: str
-    new_tokens: int | None = None  # by default, the job's
+    new_tokens: int | None = None  # by default, the runner's
 
 
-class Job(NamedTuple):
-    """`field` names the model's text in a row. `run` is all else that the results depend on."""
+class Client(Protocol):
+    """Where a run's pictures come from, and where its answers go."""
 
-    assistant: Assistant
-    results: Results
-    field: str
-    run: Mapping[str, Any]
-    new_tokens: int
+    def load(self, path: Path) -> Image:
+        """Called from other threads. It may raise `BadPictureError`."""
+
+    def save(self, answers: Sequence[tuple[Task, Answer]]) -> None:
+        """Keep some answers of one arm."""
+
+    def fail(self, error: BadPictureError) -> None:
+        """Raise the error to stop the run, or return to go on without that picture."""
+
+
+class Runner(NamedTuple):
+    """`batch_size` counts pictures. A sampled answer depends on `seed`, but not on its batch."""
+
+    engine: Engine
+    sampling: Sampling
+    seed: int
     batch_size: int
-    look: Callable[[tuple[Path, ...], str], Scene] | None = None  # for scenes that outlive the job
 
-    def answers(self, items: Sequence[Item], arms: Mapping[str, Settings]) -> dict[str, list[str]]:
-        """Each arm's text for each item, in every process. Only what is not stored is computed."""
-        state, results = PartialState(), self.results
-        run = {**self.run, "max_new_tokens": self.new_tokens}
-        run["settings"] = {arm: settings.to_json() for arm, settings in arms.items()}
-        with lock(results.folder):
-            if state.is_main_process:
-                digest_of = functools.cache(digest)
-                pictures = {item.row[results.key]: digest_of(item.picture) for item in items}
-                results.claim(run, pictures, state.num_processes)
-            state.wait_for_everyone()
-            done = {arm: results.read(arm) for arm in arms}
-            state.wait_for_everyone()
-            left = [i for i in items if any(i.row[results.key] not in done[arm] for arm in arms)]
-            by_picture: dict[Path, list[Item]] = {}
-            for item in left:
-                by_picture.setdefault(item.picture, []).append(item)
-            batches = own_batches(list(by_picture), self.batch_size)
-            total = sum(len(by_picture[path]) for batch in batches for path in batch) * len(arms)
-            quiet = None if state.is_main_process else True  # None: only on a terminal
-            with tqdm(total=total, unit="answer", disable=quiet) as progress:
-                for batch in batches:
-                    self._ask({path: by_picture[path] for path in batch}, arms, done, progress)
-            state.wait_for_everyone()
-            stored = {arm: results.read(arm) for arm in arms}
-        ids = [item.row[results.key] for item in items]
-        return {arm: [rows[key].text(self.field) for key in ids] for arm, rows in stored.items()}
+    def identity(self, arms: Mapping[str, Settings]) -> dict[str, Any]:
+        """All that answers depend on, beside pictures and prompts. Defaults are left out."""
+        run, defaults = self.engine.identity(), Sampling._field_defaults
+        run |= {name: x for name, x in self.sampling._asdict().items() if x != defaults.get(name)}
+        if self.sampling.temperature:
+            run["seed"] = self.seed
+        if arms:
+            run["settings"] = {arm: settings.to_json() for arm, settings in arms.items()}
+        return run
 
-    def _ask(
+    def run(self, tasks: Sequence[Task], arms: Mapping[str, Settings], client: Client) -> None:
+        """Do this process's share of the tasks, which every process is given alike."""
+        by_picture: dict[Path, list[Task]] = collections.defaultdict(list)
+        for task in tasks:
+            by_picture[task.picture].append(task)
+        batches = own_batches(list(by_picture), self.batch_size)
+        total = sum(len(by_picture[path]) for batch in batches for path in batch)
+        quiet = None if total and PartialState().is_main_process else True  # None: on a terminal
+        with (
+            ThreadPoolExecutor(_LOADERS) as pool,
+            tqdm(total=total, unit="answer", disable=quiet) as progress,
+        ):
+
+            def start(batch: Sequence[Path]) -> dict[Path, Future[Image]]:
+                return {path: pool.submit(client.load, path) for path in batch}
+
+            ahead = start(batches[0] if batches else ())
+            for following in [*batches[1:], ()]:
+                loading, ahead = ahead, start(following)
+                left = [task for path in loading for task in by_picture[path]]
+                while left:
+                    try:
+                        for answers in self._answer(left, arms, loading):
+                            client.save(answers)
+                            progress.update(len(answers))
+                            saved = {id(task) for task, _ in answers}
+                            left = [task for task in left if id(task) not in saved]
+                    except BadPictureError as error:
+                        client.fail(error)
+                        progress.update(sum(task.picture == error.path for task in left))
+                        left = [task for task in left if task.picture != error.path]
+                    except torch.OutOfMemoryError:
+                        raise OSError("out of memory; go on with a lower --batch-size") from None
+
+    def _answer(
         self,
-        batch: Mapping[Path, Sequence[Item]],
+        tasks: Sequence[Task],
         arms: Mapping[str, Settings],
-        done: Mapping[str, Mapping[Any, Any]],
-        progress: tqdm,
-    ) -> None:
-        """Arms with the same positions share one encoding and prefill of each picture."""
-        look = self.look or functools.cache(functools.partial(Scene, self.assistant))
-        key = self.results.key
-        asked = [(entry, item) for entry, items in enumerate(batch.values()) for item in items]
-        for arm, settings in arms.items():
-            left = [(entry, item) for entry, item in asked if item.row[key] not in done[arm]]
-            for limit in dict.fromkeys(item.new_tokens for _, item in left):
-                own = [(entry, item) for entry, item in left if item.new_tokens == limit]
-                scene = look(tuple(batch), settings.positions)
-                asks = [Ask(entry, item.prompt) for entry, item in own]
-                texts = self.assistant.decode(
-                    scene.answers(asks, settings, limit or self.new_tokens)
-                )
-                rows = (item.row | {self.field: x} for (_, item), x in zip(own, texts, strict=True))
-                self.results.append(arm, PartialState().process_index, rows)
-            progress.update(len(asked))
+        loading: Mapping[Path, Future[Image]],
+    ) -> Iterator[list[tuple[Task, Answer]]]:
+        pictures = {task.picture: loading[task.picture].result() for task in tasks}
+        entries = {path: entry for entry, path in enumerate(pictures)}
+        groups: dict[tuple[str, int], list[Task]] = collections.defaultdict(list)
+        for task in tasks:
+            groups[task.arm, task.new_tokens or self.sampling.max_new_tokens].append(task)
+        orders = [
+            Order(
+                [Ask(entries[task.picture], task.prompt, self._seed_of(task)) for task in group],
+                arms[arm],
+                self.sampling._replace(max_new_tokens=limit),
+            )
+            for (arm, limit), group in groups.items()
+        ]
+        for own, answers in zip(groups.values(), self.engine.answer(pictures, orders), strict=True):
+            yield list(zip(own, answers, strict=True))
+
+    def _seed_of(self, task: Task) -> int:
+        return int.from_bytes(draw(self.seed, task.picture.name, task.prompt)[:7])
 
 
 def own_batches(items: Sequence[T], size: int, process: int | None = None) -> list[Sequence[T]]:
@@ -100,7 +131,8 @@ def own_batches(items: Sequence[T], size: int, process: int | None = None) -> li
 
 
 def digest(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()[:16]
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
 
 def lock(folder: Path) -> Any:

@@ -1,14 +1,18 @@
 """Pictures that are encoded and prefilled once, and then asked any number of things."""
 
+import collections
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+from PIL.Image import Image
 from torch import Tensor
 
 from tvai_mca.eval.assistant import PROBE, Assistant
+from tvai_mca.eval.decoding import Clock, keywords
+from tvai_mca.eval.engine import Answer, Ask, BadPictureError, Sampling
 from tvai_mca.eval.pictures import load_picture
 from tvai_mca.hf.compat import CACHE
 from tvai_mca.hf.models.decoders import our_decoders
@@ -18,26 +22,31 @@ from tvai_mca.method.settings import Settings
 _OWN_CACHE = {"cache_implementation": None}  # whatever kind the checkpoint asks for
 
 
-class Ask(NamedTuple):
-    """A prompt about the picture at this place in a scene."""
-
-    entry: int
-    prompt: str
+def can_share(settings: Settings) -> bool:
+    """Whether one prefill serves these settings. A branch with its own prompt needs the picture."""
+    return settings.gamma == 1 or getattr(settings, "against", "plain") == "plain"
 
 
 class Scene:
     """No boost changes the tokens up to a picture's end, and no question does. So their keys and
     values serve every prompt and every setting with these `positions`.
 
-    Where the question does change them, as in PaliGemma and InstructBLIP, each call starts afresh.
+    Each call starts afresh if `positions` is None, and where the question does change those
+    tokens, as in PaliGemma and InstructBLIP.
     """
 
-    def __init__(self, assistant: Assistant, paths: Sequence[Path], positions: str) -> None:
-        self.assistant, self.paths = assistant, paths
+    def __init__(
+        self,
+        assistant: Assistant,
+        paths: Sequence[Path],
+        positions: str | None,
+        load: Callable[[Path], Image] = load_picture,
+    ) -> None:
+        self.assistant, self.paths, self._load = assistant, paths, load
         self._cache, self._head = None, dict[str, Tensor]()
-        if (rest := assistant.after_picture(PROBE)) is None:
+        if positions is None or (rest := assistant.after_picture(PROBE)) is None:
             return
-        inputs = assistant.encode([load_picture(path) for path in paths], [PROBE] * len(paths))
+        inputs = self._encode([Ask(entry, PROBE) for entry in range(len(paths))])
         ids = inputs["input_ids"]
         if any(row != rest for row in ids[:, -len(rest) :].tolist()):
             return
@@ -52,31 +61,28 @@ class Scene:
         self._head |= {name: head[name] for name in ("input_ids", "attention_mask")}
 
     def answers(
-        self, asks: Sequence[Ask], settings: Settings, new_tokens: int, **options: Any
-    ) -> list[list[int]]:
-        """Each answer's tokens, the end token included. `options` go to `generate`."""
-
-        def length(index: int) -> int:
-            return len(self.assistant.after_picture(asks[index].prompt) or ())
-
-        found: dict[int, list[int]] = {}
-        # Prompts of one length need no padding between the picture and the question.
-        for _, same in itertools.groupby(sorted(range(len(asks)), key=length), length):
-            while batch := list(itertools.islice(same, len(self.paths))):
-                inputs, _ = self._inputs([asks[index] for index in batch], [[]] * len(batch))
-                output = self.assistant.generate(
-                    inputs, new_tokens, tvai=vars(settings), **_OWN_CACHE, **options
-                )
-                found |= zip(
-                    batch, map(self.assistant.until_end, output.sequences.tolist()), strict=True
-                )
+        self, asks: Sequence[Ask], settings: Settings, sampling: Sampling, *processors: Any
+    ) -> list[Answer]:
+        """`processors` are logits processors for `generate`."""
+        assistant, device, found = self.assistant, self.assistant.model.device, {}
+        for batch in self._batches(asks, settings):
+            own, clock = [asks[index] for index in batch], Clock(device)
+            inputs, _ = self._inputs(own, [[]] * len(own), settings, sampling.num_beams)
+            options = keywords(sampling, [ask.seed for ask in own], device, [clock, *processors])
+            output = assistant.generate(
+                inputs, sampling.max_new_tokens, tvai=vars(settings), **_OWN_CACHE, **options
+            )
+            tokens = [assistant.until_end(row) for row in output.sequences.tolist()]
+            seconds = round(clock.seconds() / len(own), 6)
+            for index, text, row in zip(batch, assistant.decode(tokens), tokens, strict=True):
+                found[index] = Answer(text, row, seconds)
         return [found[index] for index in range(len(asks))]
 
     def logits(
         self, asks: Sequence[Ask], answers: Sequence[list[int]], settings: Settings
     ) -> list[Tensor]:
         """For each answer, the (tokens, vocabulary) logits from which its tokens are chosen."""
-        inputs, last = self._inputs(asks, [answer[:-1] for answer in answers])
+        inputs, last = self._inputs(asks, [answer[:-1] for answer in answers], settings)
         length, cached = inputs["input_ids"].shape[1], 0
         if CACHE in inputs:
             cached = inputs[CACHE].get_seq_length()
@@ -93,22 +99,54 @@ class Scene:
         rows = zip(logits, starts, answers, strict=True)
         return [row[start : start + len(answer)] for row, start, answer in rows]
 
+    def _serves(self, asks: Sequence[Ask], settings: Settings) -> bool:
+        """Whether these prompts can go on from the prefill."""
+        if self._cache is None or not can_share(settings):
+            return False
+        return all(self.assistant.after_picture(ask.prompt) for ask in asks)
+
+    def _batches(self, asks: Sequence[Ask], settings: Settings) -> Iterator[list[int]]:
+        """The indices of the prompts that are answered together."""
+        if self._serves(asks, settings):
+            # Prompts of one length need no padding between the picture and the question.
+            kinds = [len(self.assistant.after_picture(ask.prompt) or ()) for ask in asks]
+        else:
+            # One prompt for each picture, so that the tower gets the same batch every time.
+            turns: dict[int, Iterator[int]] = collections.defaultdict(itertools.count)
+            kinds = [next(turns[ask.entry]) for ask in asks]
+        order = sorted(range(len(asks)), key=kinds.__getitem__)
+        for _, same in itertools.groupby(order, kinds.__getitem__):
+            while batch := list(itertools.islice(same, len(self.paths))):
+                yield batch
+
+    def _encode(self, asks: Sequence[Ask]) -> dict[str, Any]:
+        pictures = {path: self._load(path) for path in (self.paths[ask.entry] for ask in asks)}
+        try:
+            own = [pictures[self.paths[ask.entry]] for ask in asks]
+            return self.assistant.encode(own, [ask.prompt for ask in asks])
+        except (ValueError, RuntimeError):  # some processors refuse a picture for its shape
+            for path, picture in pictures.items():
+                try:
+                    self.assistant.encode([picture], [PROBE])
+                except (ValueError, RuntimeError) as error:
+                    raise BadPictureError(path, f"the processor refuses it: {error}") from None
+            raise
+
     def _inputs(
-        self, asks: Sequence[Ask], answers: Sequence[list[int]]
+        self, asks: Sequence[Ask], answers: Sequence[list[int]], settings: Settings, beams: int = 1
     ) -> tuple[dict[str, Any], list[int]]:
         """Prompts that go on with these tokens, and the index of each prompt's last."""
-        rests = [self.assistant.after_picture(ask.prompt) or [] for ask in asks]
-        if self._cache is not None and all(rests):
+        if self._serves(asks, settings):
+            rests = [self.assistant.after_picture(ask.prompt) or [] for ask in asks]
             entries = torch.tensor([ask.entry for ask in asks], device=self.assistant.model.device)
             head = {name: x[..., entries, :] for name, x in self._head.items()}
-            head[CACHE] = copy_of(self._cache, entries)
+            # `generate` repeats the other inputs for each beam.
+            head[CACHE] = copy_of(self._cache, entries.repeat_interleave(beams))
         else:
-            pictures = [load_picture(self.paths[ask.entry]) for ask in asks]
-            head = self.assistant.encode(pictures, [ask.prompt for ask in asks])
-            rests = [[]] * len(asks)
+            head, rests = self._encode(asks), [[]] * len(asks)
         last = [head["input_ids"].shape[1] + len(rest) - 1 for rest in rests]
         tails = [rest + answer for rest, answer in zip(rests, answers, strict=True)]
-        return _extended(head, tails, self.assistant.processor.tokenizer.pad_token_id), last
+        return extended(head, tails, self.assistant.processor.tokenizer.pad_token_id), last
 
 
 def _per_token(inputs: dict[str, Any]) -> dict[str, Tensor]:
@@ -116,7 +154,7 @@ def _per_token(inputs: dict[str, Any]) -> dict[str, Tensor]:
     return {name: x for name, x in inputs.items() if name in (*names, "moe_mm_token_type_ids")}
 
 
-def _extended(head: dict[str, Any], tails: Sequence[list[int]], padding: int) -> dict[str, Any]:
+def extended(head: dict[str, Any], tails: Sequence[list[int]], padding: int) -> dict[str, Any]:
     """Append text tokens to each row, with padding on the right."""
     count = max(map(len, tails))
     new = {

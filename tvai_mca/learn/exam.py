@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Mapping
 
 from tvai_mca.eval import captions, questions
+from tvai_mca.eval.job import Item, Job
 from tvai_mca.eval.labels import Labels, Photo
 from tvai_mca.eval.question_files import pope_objects, question
-from tvai_mca.eval.runner import Item, Job
 from tvai_mca.eval.tally import Tally
 from tvai_mca.learn.prompts import UNTAUGHT
 from tvai_mca.method.settings import Settings
@@ -32,7 +32,8 @@ class Exam:
         quiz = self._quiz() if self.whole else []
         items = [_item(photo, prompt) for prompt in titles for photo in photos]
         items += [_item(photo, text, _ANSWER_TOKENS) for photo, text, _ in quiz]
-        answers = {arm: iter(own) for arm, own in job.answers(items, arms).items()}
+        rows = job.rows(items, arms)
+        answers = {arm: (row.text(job.field) for row in own) for arm, own in rows.items()}
 
         truth, parts = [photo.objects for photo in photos], {}
         for title in titles.values():

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from tvai_mca.eval.assistant import Assistant
+from tvai_mca.eval.engine import Ask, Sampling
 from tvai_mca.eval.labels import Labels, Photo
 from tvai_mca.eval.question_files import question
-from tvai_mca.eval.scene import Ask, Scene
+from tvai_mca.eval.scene import Scene
 from tvai_mca.learn import losses, prompts
 from tvai_mca.learn.names import Names, spell
 from tvai_mca.method.settings import Settings
@@ -62,7 +63,8 @@ class Teacher:
         """Let the model caption the scene's photos. `turn` picks the prompt."""
         asks = [Ask(entry, self.prompts[turn % len(self.prompts)]) for entry in range(len(photos))]
         draw = functools.partial(_draw, torch.Generator().manual_seed(rng.getrandbits(32)))
-        captions = scene.answers(asks, settings, self.new_tokens, logits_processor=[draw])
+        answers = scene.answers(asks, settings, Sampling(self.new_tokens), draw)
+        captions = [answer.tokens for answer in answers]
         order = sorted(range(len(photos)), key=lambda entry: len(captions[entry]))  # less padding
         for first in range(0, len(order), PHOTOS_PER_STEP):
             own = order[first : first + PHOTOS_PER_STEP]
