@@ -28,9 +28,11 @@ class Case(NamedTuple):
     batch: int
     new_tokens: int
     static: bool = False
+    preset: str | None = None
 
     def __str__(self) -> str:
         mode = ", static cache" if self.static else ""
+        mode += f", {self.preset}" if self.preset else ""
         return f"{self.model} {self.dtype}, batch {self.batch}, {self.new_tokens} tokens{mode}"
 
 
@@ -43,8 +45,9 @@ def cases(suite: str, device: torch.device, quick: bool) -> list[Case]:
     if device.type == "cuda":
         modes = ((1, False), (16, False), (1, True), (16, True))
         return [Case("LLaVA-7B", "bfloat16", batch, 64, static) for batch, static in modes]
+    baselines = [Case("SmolVLM", "bfloat16", 1, 48, preset=name) for name in ("pai", "vcd")]
     sizes = (("bfloat16", 1, 48), ("bfloat16", 1, 256), ("float32", 1, 48))
-    return [Case("SmolVLM", *size) for size in sizes]
+    return [Case("SmolVLM", *size) for size in sizes] + baselines
 
 
 @functools.lru_cache(maxsize=1)
@@ -118,17 +121,17 @@ def run_case(case: Case, device: torch.device, quick: bool, backend: str | None)
     # Copies that share the weights, so that no contender carries another's hooks.
     ours, eager = (copy.deepcopy(stock, {id(p): p for p in stock.parameters()}) for _ in range(2))
     ours.set_attn_implementation("tvai_triton")
-    settings = tvai_mca.configure(ours, instruction_start=1, backend=backend)
-    method = two_pass.Method(*list(vars(settings).values())[:5])
+    settings = tvai_mca.configure(ours, preset=case.preset, instruction_start=1, backend=backend)
+    method = two_pass.Method(*list(vars(settings).values())[:5], against=settings.against)
     run = _Run(case, _inputs(case, stock))
     jobs: dict[str, Callable[[], list[Any]]] = {
         "ours": functools.partial(run.generate, ours),
         "two-pass eager": functools.partial(run.two_pass, two_pass.install(eager), method),
         "stock": functools.partial(run.generate, stock),
     }
-    if not case.static:
+    if not (case.static or case.preset):
         jobs["ours + lens"] = functools.partial(run.generate, ours, lens=True)
-    if case.model == "SmolVLM":
+    if case.model == "SmolVLM" and not case.preset:
         jobs["learned table"] = functools.partial(
             run.generate, ours, tvai={"preset": "smolvlm-256m"}
         )

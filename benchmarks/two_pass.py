@@ -1,4 +1,4 @@
-"""TVAI and MCA as their authors run them: eager n×n attention, and the whole model twice.
+"""TVAI, PAI, VCD and MCA as their authors run them: eager n×n attention, and the whole model twice.
 
 It is the baseline for `generate` and the oracle for the model tests, so it imports nothing from
 tvai_mca. It takes left-padded batches.
@@ -24,6 +24,7 @@ class Method:
     """`grids` turns MCA on: (height, width, newline) of the batch's grids, repeated as needed.
 
     `gains` and `biases` are (layers, heads, 3), for the instruction, the image and the first token.
+    `against` is "plain" for TVAI, "no_image" for PAI and "noisy_image" for VCD.
     """
 
     alpha: float = 0.0
@@ -36,6 +37,7 @@ class Method:
     cutoff: float = 0.1
     gains: Tensor | None = None
     biases: Tensor | None = None
+    against: str = "plain"
 
 
 @dataclasses.dataclass
@@ -134,9 +136,12 @@ class TwoPass:
 
     The scores are the authors': contrasted log-probabilities, and -inf where a token is cut off.
     Afterwards `logits` holds the boosted model's logits plus `shift`, the contrast's term.
+    `marks` are the tokens that PAI's second prompt loses with the image.
     """
 
-    def __init__(self, model: Any, inputs: dict[str, Any], method: Method) -> None:
+    def __init__(
+        self, model: Any, inputs: dict[str, Any], method: Method, marks: Sequence[int] = ()
+    ) -> None:
         self.model, self.method, self.inputs = model, method, dict(inputs)
         image = self.inputs.pop("image_mask", None)
         if image is None:
@@ -157,7 +162,13 @@ class TwoPass:
         elif "input_ids" in self.inputs:
             keywords = self.inputs | {"attention_mask": self.mask}
             self.position_ids = _stock_positions(model, self.inputs["input_ids"], keywords)
-        self.branches = [method, Method()][: 1 + (method.gamma != 1)]
+        self.other: TwoPass | None = None  # a second branch that has its own prompt
+        if method.gamma != 1 and method.against == "noisy_image":
+            self.other = TwoPass(model, _noisy(inputs), Method(grids=method.grids))
+        elif method.gamma != 1 and method.against == "no_image":
+            text = _text_alone(self.inputs, (self.mask > 0) & ~image.bool(), marks)
+            self.other = TwoPass(getattr(model, "language_model", model), text, Method())
+        self.branches = [method, Method()][: 1 + (method.gamma != 1 and self.other is None)]
         self.caches = [_new_cache(model.config) for _ in self.branches]
         self.seen: Tensor | None = None
         self.weights: list[Tensor] | None = None  # set to a list to collect the boosted model's
@@ -185,6 +196,8 @@ class TwoPass:
             rows = torch.arange(len(self.mask), device=self.mask.device).repeat_interleave(copies)
             self._select(rows)
             logits = [own[rows] for own in logits]
+        if self.other is not None:
+            logits.append(self.other(input_ids))
         self.logits, boosted = logits[0], logits[0].log_softmax(dim=-1)
         if len(logits) == 1:
             return boosted
@@ -242,6 +255,36 @@ class TwoPass:
 
 
 _OUTPUT_FIELDS = transformers.modeling_outputs.BaseModelOutputWithPast.__dataclass_fields__
+
+
+def _text_alone(inputs: dict[str, Any], kept: Tensor, marks: Sequence[int]) -> dict[str, Any]:
+    """A batch of only the `kept` tokens, as short as they allow."""
+    if marks:
+        kept = kept & ~torch.isin(inputs["input_ids"], inputs["input_ids"].new_tensor(marks))
+    names = ("input_ids", "inputs_embeds", "token_type_ids", "mm_token_type_ids")
+    given = {name: x for name, x in inputs.items() if name in (*names, "moe_mm_token_type_ids")}
+    given |= {"attention_mask": kept.long(), "image_mask": ~kept}
+    return {
+        name: torch.nn.utils.rnn.pad_sequence(
+            [row[own] for row, own in zip(x, kept, strict=True)], True, padding_side="left"
+        )
+        for name, x in given.items()
+    }
+
+
+def _noisy(inputs: dict[str, Any]) -> dict[str, Any]:
+    """The images after the steps of forward diffusion from 0 to 500."""
+    remaining = 1.0
+    for step in range(501):
+        remaining *= 1 - (1e-5 + (5e-3 - 1e-5) / (1 + math.exp(6 - 12 * step / 999)))
+    noisy = dict(inputs)
+    for name, x in inputs.items():
+        if "pixel_values" in name or name == "image_patches":
+            noise = torch.randn_like(x, dtype=torch.float32, memory_format=torch.contiguous_format)
+            if x.ndim == 5:  # padding stays blank
+                noise[(x == 0).all(dim=(2, 3, 4))] = 0
+            noisy[name] = (remaining**0.5 * x.float() + (1 - remaining) ** 0.5 * noise).to(x.dtype)
+    return noisy
 
 
 def _mca_positions(image: Tensor, mask: Tensor, method: Method) -> Tensor:

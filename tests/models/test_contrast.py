@@ -9,7 +9,9 @@ import transformers
 import tvai_mca
 from tests.support.models import (
     BOOST,
+    PAI,
     TVAI,
+    VCD,
     assert_close,
     assert_matches_two_pass,
     assert_same,
@@ -25,7 +27,9 @@ from tvai_mca.benchmarks.two_pass import TwoPass
 
 def two_pass_search(family, batch, method, new_tokens, **options):
     """Stock `generate` on the two-pass logits. It runs a user's processor where the cut-off is."""
-    driver, two = make_model(family), TwoPass(oracle(family), batch, method)
+    driver, reference = make_model(family), oracle(family)
+    torch.manual_seed(1)  # for VCD's noise, and then for sampling
+    two = TwoPass(reference, batch, method)
 
     def note_sequences(input_ids, inputs_embeds=None, **kwargs):
         two(input_ids)
@@ -39,7 +43,6 @@ def two_pass_search(family, batch, method, new_tokens, **options):
 
     driver.prepare_inputs_for_generation = note_sequences
     driver.register_forward_hook(replace_logits)
-    torch.manual_seed(1)
     return generate(driver, batch, new_tokens, logits_processor=[cut_off], **options)
 
 
@@ -48,8 +51,19 @@ SAMPLING = {"do_sample": True, "temperature": 2.0, "top_k": 5, "top_p": 0.9, "ty
 WATERMARK = {"watermarking_config": transformers.WatermarkingConfig(bias=4.0)}
 
 
-@pytest.mark.parametrize("family", ["llava", "smolvlm", "llava_next"])
-@pytest.mark.parametrize("mca", [False, True], ids=["raster", "mca"])
+@pytest.mark.parametrize(
+    ("family", "method"),
+    [
+        pytest.param("llava", TVAI, id="llava"),
+        pytest.param("llava", with_mca(PAI), id="llava-mca-pai"),
+        pytest.param("smolvlm", with_mca(TVAI, "smolvlm"), id="smolvlm-mca"),
+        pytest.param("smolvlm", VCD, id="smolvlm-vcd"),
+        pytest.param("llava_next", TVAI, id="window"),
+        pytest.param("llava_next", with_mca(TVAI, "llava_next"), id="window-mca"),
+        pytest.param("llava_next", PAI, id="window-pai"),
+        pytest.param("lfm2_vl", PAI, id="recurrent-pai"),
+    ],
+)
 @pytest.mark.parametrize(
     "options",
     [
@@ -60,8 +74,8 @@ WATERMARK = {"watermarking_config": transformers.WatermarkingConfig(bias=4.0)}
     ],
     ids=["beams", "static-beams", "sampling", "processors"],
 )
-def test_search_follows_the_two_pass_scores(family, mca, options):
-    method, batch = with_mca(TVAI, family) if mca else TVAI, make_batch(family, "3I4", "2I1")
+def test_search_follows_the_two_pass_scores(family, method, options):
+    batch = make_batch(family, "3I4", "2I1")
     model, expected = ours(family, method), two_pass_search(family, batch, method, 7, **options)
     torch.manual_seed(1)
     actual = generate(model, batch, 7, **options)

@@ -19,8 +19,10 @@ from tests.support.models import (
     BOOST,
     NAME,
     OFF,
+    PAI,
     SUPPORTED,
     TVAI,
+    VCD,
     WITH_MCA,
     WORDS_ONLY,
     apply,
@@ -48,6 +50,7 @@ from tvai_mca.benchmarks.tiny_models import (
 )
 from tvai_mca.hf.compat import CACHE
 from tvai_mca.hf.models import families
+from tvai_mca.hf.models.template import image_marks_of
 
 each_family = pytest.mark.parametrize(
     "family", [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in SUPPORTED]
@@ -114,6 +117,20 @@ def test_it_equals_the_two_pass_method(family, method):
     assert_matches_two_pass(output, oracle(family), batch, method)
     if not (family == "llama4" and OLDEST):  # in which the stock model takes no static cache
         assert_same(generate(model, batch, 12, cache_implementation="static"), output)
+
+
+@each_family
+@pytest.mark.parametrize("method", [PAI, VCD], ids=["pai", "vcd"])
+def test_a_second_prompt_equals_the_two_pass_method(family, method):
+    model, reference, batch = set_to(family, method), oracle(family), padded_batch(family)
+    if family == "llama4" and method is PAI:
+        with pytest.raises(ValueError, match="scales its attention by a token's index"):
+            generate(model, batch)
+        return
+    torch.manual_seed(0)
+    output = generate(model, batch, 3)
+    torch.manual_seed(0)
+    assert_matches_two_pass(output, reference, batch, method, image_marks_of(model.config))
 
 
 @each_family

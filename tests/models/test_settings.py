@@ -58,6 +58,22 @@ def test_configure_changes_only_what_is_named():
 
 
 @pytest.mark.parametrize(
+    ("preset", "expected"),
+    [
+        ("tai", (0.93, 0, 1, "plain", 10, 30)),
+        ("vai", (0, 0.5, 1, "plain", 10, 30)),
+        ("pai", (0, 0.2, 1.1, "no_image", 2, 31)),
+        ("vcd", (0, 0, 2, "noisy_image", 10, 30)),
+    ],
+)
+def test_the_baselines(preset, expected):
+    own = changed(tvai_mca.Settings(against="no_image"), Size(32, 32), preset)
+    layers = own.image_layers[0], own.image_layers[-1]
+    assert (own.alpha, own.beta, own.gamma, own.against, *layers) == expected
+    assert own.to_json().get("against") == (None if own.against == "plain" else own.against)
+
+
+@pytest.mark.parametrize(
     "change",
     [
         {"alpha": float("nan")},
@@ -73,6 +89,7 @@ def test_configure_changes_only_what_is_named():
         {"beta": -(10**400)},
         {"cutoff": -0.1},
         {"cutoff": 1.5},
+        {"against": "image"},
     ],
     ids=lambda change: str(change)[:30],
 )
@@ -106,7 +123,9 @@ def test_layers_past_the_model_are_pointed_out():
 def test_format_1_file_loads_whole(tmp_path, encoding):
     path = tmp_path / "settings.json"
     path.write_text(json.dumps(FORMAT_1, indent=1), encoding=encoding, newline="\r\n")
-    settings = tvai_mca.configure(make_model("llava", NAME), preset=path)
+    model = make_model("llava", NAME)
+    tvai_mca.configure(model, preset="vcd")
+    settings = tvai_mca.configure(model, preset=path)
     assert settings.to_json() == FORMAT_1 | {"cutoff": 0.1}
 
 

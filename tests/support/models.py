@@ -19,6 +19,8 @@ NAME = "tvai_triton"
 # Strong, and different from layer to layer, so that a mistake moves the scores.
 TVAI = Method(alpha=0.9, beta=0.6, gamma=1.3, text_layers=(0, 1), image_layers=(1, 2))
 BOOST = dataclasses.replace(TVAI, gamma=1.0)
+PAI = dataclasses.replace(TVAI, against="no_image")
+VCD = dataclasses.replace(TVAI, against="noisy_image")
 OFF = Method()
 WORDS_ONLY = {"suppress_tokens": list(range(IMAGE, 64))}
 SUPPORTED = [name for name in FAMILIES if name in families.FAMILIES]
@@ -84,9 +86,9 @@ def assert_close(actual, expected):
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
 
 
-def assert_matches_two_pass(output, reference, batch, method):
+def assert_matches_two_pass(output, reference, batch, method, marks=()):
     """Given the same tokens, a greedy run's logits and cut-off are the two-pass method's."""
-    two = two_pass.TwoPass(reference, batch, method)
+    two = two_pass.TwoPass(reference, batch, method, marks)
     new = output.sequences[:, -len(output.logits) :]
     for step, (logits, scores) in enumerate(zip(output.logits, output.scores, strict=True)):
         cut = two(new[:, :step]).isinf()

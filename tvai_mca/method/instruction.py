@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import re
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from tvai_mca.method.tokens import UNKNOWN_ID, Tokens
 
 _SYSTEM, _QUESTION, _ANSWER = "\ue002", "\ue000", "\ue001"  # private use: no template holds them
+_IMAGE_MARK = re.compile(r"image|img|vision|video|tile|row_\d", re.IGNORECASE)
 
 # The ways to tokenise a text such as "USER:". They depend on what comes before.
 Markers = list[list[int]]
@@ -60,6 +62,12 @@ def read_template(processor: Any) -> Template:
         _spellings(tokenizer, marker, turn_end, opening[len(marker) :]),
         _spellings(tokenizer, ending, "", ""),
     )
+
+
+def read_image_marks(processor: Any) -> list[int]:
+    """The special tokens that frame an image or its tiles, such as <|vision_start|>, by name."""
+    added = getattr(getattr(processor, "tokenizer", processor), "added_tokens_decoder", {})
+    return [i for i, token in added.items() if token.special and _IMAGE_MARK.search(token.content)]
 
 
 def _render(processor: Any, *texts: str) -> str:

@@ -7,9 +7,9 @@ import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tvai_mca.method.settings import FIELDS, TABLES, Settings, from_json
+from tvai_mca.method.settings import FIELDS, UNSTORED, Settings, from_json
 
-# α, β and γ from the TVAI paper, by model and task.
+# α, β and γ. First come those of the TVAI paper, by model and task.
 STRENGTHS = {
     "llava-1.5/captions": (0.93, 0.5, 1.1),
     "llava-1.5/pope": (0.93, 0.5, 1.2),
@@ -21,6 +21,11 @@ STRENGTHS = {
     # The paper's strengths make other models repeat themselves.
     "generic": (0.2, 0.2, 1.1),
     "off": (0.0, 0.0, 1.0),
+    # The paper's baselines: each half of its boost alone, and two earlier methods.
+    "tai": (0.93, 0.0, 1.0),
+    "vai": (0.0, 0.5, 1.0),
+    "pai": (0.0, 0.2, 1.1),
+    "vcd": (0.0, 0.0, 2.0),
 }
 # Settings files that `tvai-mca tune` wrote.
 LEARNED = {path.stem: path for path in sorted(Path(__file__).with_name("learned").glob("*.json"))}
@@ -28,6 +33,8 @@ PRESETS = (*STRENGTHS, *LEARNED)
 
 _PAPER_DEPTH = 32
 _PAPER_LAYERS = {"text_layers": (5, 21), "image_layers": (10, 31)}
+_OWN_LAYERS = {"pai": {"image_layers": (2, 32)}}
+_AGAINST = {"pai": "no_image", "vcd": "noisy_image"}
 
 Preset = str | os.PathLike[str]
 
@@ -48,12 +55,14 @@ def read_preset(preset: Preset, depth: int) -> dict[str, Any]:
     """The settings that a name or a settings file gives. Without tables, it removes a model's."""
     if isinstance(preset, str) and preset in STRENGTHS:
         fields: dict[str, Any] = dict(zip(FIELDS, STRENGTHS[preset], strict=False))
-        fields |= {name: _scale_layers(bounds, depth) for name, bounds in _PAPER_LAYERS.items()}
+        layers = _PAPER_LAYERS | _OWN_LAYERS.get(preset, {})
+        fields |= {name: _scale_layers(bounds, depth) for name, bounds in layers.items()}
+        fields["against"] = _AGAINST.get(preset, "plain")
     elif (path := Path(LEARNED.get(str(preset), str(preset)))).is_file():
         fields = read_file(path)
     else:
         raise ValueError(f"preset must be a settings file or one of {', '.join(PRESETS)}: {preset}")
-    return dict.fromkeys(TABLES) | fields
+    return UNSTORED | fields
 
 
 def read_file(path: Path) -> dict[str, Any]:

@@ -15,6 +15,9 @@ from tvai_mca.positions import SCHEMES
 
 FORMAT = 1
 TABLES = ("gains", "biases")
+AGAINST = ("plain", "no_image", "noisy_image")
+# The stored form leaves out these values, so a file that is silent on them means them.
+UNSTORED = dict.fromkeys(TABLES) | {"against": "plain"}
 _LARGEST = torch.finfo(torch.float32).max
 
 
@@ -113,6 +116,9 @@ class Settings:
     )
     gains: Tensor | None = _setting(None, _table, None, "each head's gains, added to α and β")
     biases: Tensor | None = _setting(None, _table, None, "each head's biases")
+    against: str = _setting(
+        "plain", _one_of(AGAINST), str, f"what contrast subtracts: one of {', '.join(AGAINST)}"
+    )
 
     def __post_init__(self) -> None:
         for name, field in FIELDS.items():
@@ -140,6 +146,8 @@ class Settings:
         """The stored form. A table is written as nested lists, or by the given function."""
         plain = {name: x for name, x in vars(self).items() if name not in TABLES}
         plain |= {name: list(x) for name, x in plain.items() if isinstance(x, tuple)}
+        if self.against == UNSTORED["against"]:
+            del plain["against"]
         tables = {name: (table or as_lists)(x) for name, x in self.tables.items()}
         return {"format": FORMAT} | plain | tables
 

@@ -15,15 +15,18 @@ from tvai_mca.hf.decoding.generation import Generation
 from tvai_mca.hf.decoding.processors import with_cut_off
 from tvai_mca.hf.models.decoders import our_decoders
 from tvai_mca.hf.models.families import TEXT_ONLY, family_of
+from tvai_mca.hf.runtime.decoder import Probe, decoder_inputs
 from tvai_mca.hf.runtime.observer import observer_of
 from tvai_mca.hf.runtime.request import OURS, Generating, Request, by_name
+from tvai_mca.method.branch import with_noise
 
 Stock = Callable[..., Any]
 _PER_TOKEN = ("attention_mask", "position_ids", "token_type_ids")
+_PIXELS = ("pixel_values", "image_patches")
 
 
 def generate(stock: Stock, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if not (decoders := our_decoders(model)):
+    if isinstance(kwargs.get("tvai"), Probe) or not (decoders := our_decoders(model)):
         return stock(model, *args, **kwargs)
     decoder, kwargs = decoders[0], by_name(model, "generate", args, kwargs)
     given = kwargs if kwargs.get("inputs") is None else kwargs | {"input_ids": kwargs["inputs"]}
@@ -39,12 +42,18 @@ def generate(stock: Stock, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     if watched or _would_break_capture(settings.backend, decoder):
         _turn_on("disable_compile", kwargs)
 
+    noisy = None
+    if isinstance(outer, Generation) and outer.request.generating is not None:
+        noisy = outer.request.generating.noisy
+    elif settings.against == "noisy_image" and settings.gamma != 1 and not decoder.training:
+        noisy = _noisy_inputs(stock, model, kwargs)
     names = ("attention_mask", "inputs_embeds", "input_ids")
     length = next((given[name].shape[1] for name in names if given.get(name) is not None), 1)
     generating = Generating(
         copies=max(options.num_beams, options.num_return_sequences),
         prompt_length=length if options.prefill_chunk_size else 0,
         budget=(options.max_new_tokens or max(options.max_length - length, 20)) - 1,
+        noisy=noisy,
     )
     generation = Generation(model, decoder, Request(model.base_model, given, settings, generating))
     keeps_cache = options.return_dict_in_generate or pop_cache(dict(given)) is not None
@@ -61,14 +70,16 @@ def prepare_inputs(
 ) -> Any:
     """Wraps `prepare_inputs_for_generation`."""
     generation, mask = kwargs.pop("tvai", None), kwargs.get("attention_mask")
+    if isinstance(generation, Probe):
+        return stock(model, input_ids, *args, **kwargs) | {"tvai": generation}
     if generation is not None and generation.request.handover is not None:
         step, position_ids = generation.next_step(input_ids)
         # Leave out whatever grows with the sequence, or a compiled step would be compiled again.
         pop_cache(kwargs)
         kept = {name: x for name, x in kwargs.items() if not name.endswith(_PER_TOKEN)}
         inputs = stock(model, input_ids, *args, **kept | {"inputs_embeds": None})
-        if position_ids.shape[-1] == 2:
-            inputs["input_ids"] = inputs["input_ids"].repeat(1, 2)
+        if (shape := position_ids.shape[-2:]) != inputs["input_ids"].shape:  # once for each branch
+            inputs["input_ids"] = inputs["input_ids"].repeat(1, 2).view(shape)
         return _with(inputs, generation, step) | {"position_ids": position_ids, "use_cache": False}
 
     inputs = stock(model, input_ids, *args, **kwargs)
@@ -95,7 +106,7 @@ def call(stock: Stock, model: Any, /, *args: Any, tvai_contrast: Any = None, **k
 
 
 def check_keywords(stock: Stock, model: Any, /, model_kwargs: dict[str, Any]) -> None:
-    stock(model, {k: x for k, x in model_kwargs.items() if not isinstance(x, Generation)})
+    stock(model, {k: x for k, x in model_kwargs.items() if not isinstance(x, Generation | Probe)})
 
 
 def get_processors(
@@ -103,7 +114,7 @@ def get_processors(
 ) -> Any:
     processors = stock(model, generation_config, *args, **kwargs)
     generation = (kwargs.get("model_kwargs") or {}).get("tvai")
-    if generation is None:
+    if not isinstance(generation, Generation):
         return processors
     for own in processors:
         if isinstance(own, UnbatchedClassifierFreeGuidanceLogitsProcessor) and own.model is model:
@@ -111,6 +122,20 @@ def get_processors(
     if generation.contrast.gamma == 1:
         return processors
     return with_cut_off(processors, generation.contrast, sampling=generation_config.do_sample)
+
+
+def _noisy_inputs(stock: Stock, model: Any, kwargs: dict[str, Any]) -> dict[str, Any] | None:
+    """Begin the same call with noise on its pixels, so that each model encodes them its way."""
+    pixels = {
+        name: with_noise(x)
+        for name, x in kwargs.items()
+        if any(word in name for word in _PIXELS) and isinstance(x, Tensor) and x.is_floating_point()
+    }
+    if not pixels or kwargs.get("mm_encoder_outputs"):
+        return None
+    own = {name: x for name, x in (kwargs | pixels).items() if name != "streamer"}
+    _turn_on("disable_compile", own)
+    return decoder_inputs(stock, model, **own)
 
 
 def _with(inputs: dict[str, Any], generation: Generation, tvai: Any) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from tvai_mca.hf.config import NAME
 from tvai_mca.hf.decoding.schedule import decode_steps
 from tvai_mca.hf.models.decoders import restart_length
 from tvai_mca.hf.models.families import family_of
-from tvai_mca.hf.runtime.decoder import Probe
+from tvai_mca.hf.runtime.decoder import decoder_inputs
 from tvai_mca.hf.runtime.passes import Decode
 from tvai_mca.hf.runtime.request import Request
 from tvai_mca.hf.runtime.rows import Rows
@@ -53,6 +53,7 @@ class Generation:
         prefill, position = self.request.handover
         sequence = prefill.sequence
         assert sequence is not None
+        position = position[..., 1::2, :] if sequence.paired else position
         sequence.end_decoding()
         if self._ids is None:
             return
@@ -71,11 +72,5 @@ class Generation:
     @torch.no_grad()
     def _rows(self, ids: Tensor, position_ids: Tensor) -> Rows:
         """What the model gave its decoder for these tokens."""
-        try:
-            self.request.model(input_ids=ids, position_ids=position_ids, tvai=Probe())
-        except Probe as probe:
-            probe.__traceback__ = None  # whose frames hold the probe, and so would keep the model
-            return Rows.pop(
-                probe.inputs, family_of(self.decoder.tvai_config).per_token, position_ids
-            )
-        raise AssertionError("the model did not call its decoder")
+        inputs = decoder_inputs(self.request.model, input_ids=ids, position_ids=position_ids)
+        return Rows.pop(inputs, family_of(self.decoder.tvai_config).per_token, position_ids)

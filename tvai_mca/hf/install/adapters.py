@@ -17,7 +17,7 @@ from tvai_mca.hf.config import NAME, settings_of, store_settings
 from tvai_mca.hf.install.marks import MCA_NOTICE, note_unused_settings
 from tvai_mca.hf.install.tables import spelled_out
 from tvai_mca.hf.install.wrap import Stock, wrap
-from tvai_mca.method.settings import FORMAT, TABLES, from_json
+from tvai_mca.method.settings import FORMAT, UNSTORED, from_json
 
 _KEY, _FILE = "tvai_mca", "adapter_config.json"
 _FOLDER_KEYWORDS = ("model_id", "peft_model_id", "model_name_or_path")
@@ -118,7 +118,7 @@ def _receive(adapter: Any, model: Any, alone: bool) -> None:
         else:
             model.set_attn_implementation(NAME)
         config = _settings_holder(model) or model.config
-        store_settings(config, settings_of(config, dict.fromkeys(TABLES) | saved))
+        store_settings(config, settings_of(config, UNSTORED | saved))
         note_unused_settings(config)
     _tie(adapter, model)
 

@@ -12,7 +12,7 @@ from tvai_mca.hf.install import adapters, marks, sharing, tables
 from tvai_mca.hf.install.setup import set_up, spare_towers
 from tvai_mca.hf.install.wrap import Stock, wrap
 from tvai_mca.hf.models.decoders import check_class, check_vouched_for, our_decoders, unsupported
-from tvai_mca.hf.models.template import note_location, template_of
+from tvai_mca.hf.models.template import image_marks_of, note_location, template_of
 from tvai_mca.hf.runtime.passes import attention
 
 
@@ -102,8 +102,11 @@ def _set_attention(
 
 def _save_pretrained(stock: Stock, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     for config in (decoder.tvai_config for decoder in our_decoders(model)):
-        if settings_of(config).instruction_start is None:
+        settings = settings_of(config)
+        if settings.instruction_start is None:
             template_of(config)
+        if settings.against == "no_image":
+            image_marks_of(config)
     adapters.note_owner(model)
     return stock(model, *args, **kwargs)
 

@@ -37,6 +37,7 @@ class Family:
         per_token: further keywords of the decoder that are (B, L, ...).
         feature_mask: one of them that marks the tokens to which the decoder adds image features.
         tokens: the fields of the config that hold the ids of image and video tokens.
+        features: the keyword of those features: a list or dict of (marked tokens, width) tensors.
     """
 
     grids: Callable[[Any, Sequence[Run], Inputs], Sequence[Grid]] | str = (
@@ -46,6 +47,7 @@ class Family:
     per_token: tuple[str, ...] = ()
     feature_mask: str | None = None
     tokens: tuple[str, ...] = ("image_token_id", "video_token_id")
+    features: str = "deepstack_visual_embeds"
 
     def token_ids(self, config: Any, only: Iterable[str] | None = None) -> list[int]:
         names = self.tokens if only is None else set(self.tokens).intersection(only)
@@ -84,7 +86,7 @@ _TABLE = {
         "visual_pos_masks", grids=_AXES
     ),
     "ernie4_5_vl_moe": Family(_AXES, per_token=("moe_mm_token_type_ids",)),
-    "granite4_vision": _adding("vision_mask"),
+    "granite4_vision": _adding("vision_mask", features="deepstack_features"),
     "granite_docling": _adding("visual_pos_masks"),
     "qwen3_5 qwen3_5_moe minicpmv4_6 minicpmv4_7 minicpm_ocr lfm2_vl lfm3_vl": Family(_RECURRENT),
     "instructblip instructblipvideo idefics2 aria": Family(_QUERIES),

@@ -12,6 +12,7 @@ from tvai_mca.hf.models.anatomy import anatomy_of
 from tvai_mca.hf.models.decoders import check_vouched_for
 from tvai_mca.hf.models.families import family_of
 from tvai_mca.hf.runtime.cache import adopt, new_cache
+from tvai_mca.hf.runtime.pairs import paired_course, paired_inputs
 from tvai_mca.hf.runtime.passes import Decode, Prefill
 from tvai_mca.hf.runtime.position_ids import position_ids, sample_starts
 from tvai_mca.hf.runtime.prefill import Course, chart, plan_prefill, rows_to_run
@@ -19,12 +20,23 @@ from tvai_mca.hf.runtime.refusals import check_inputs
 from tvai_mca.hf.runtime.request import OURS, Handover, Request, by_name
 from tvai_mca.hf.runtime.rows import Rows, take
 from tvai_mca.hf.runtime.sequence import Checkpoint
+from tvai_mca.method.branch import OwnPrompt
 
 
 class Probe(Exception):
     """Given as `tvai`, it stops a call at the decoder, and is raised with the decoder's inputs."""
 
     inputs: dict[str, Any]
+
+
+def decoder_inputs(call: Callable[..., Any], /, *args: Any, **keywords: Any) -> dict[str, Any]:
+    """What a call of the model, or of `generate`, gives the decoder first. It goes no further."""
+    try:
+        call(*args, **keywords, tvai=Probe())
+    except Probe as probe:
+        probe.__traceback__ = None  # whose frames hold the probe, and so would keep the model
+        return {name: x for name, x in vars(probe).pop("inputs").items() if x is not probe}
+    raise AssertionError("the model did not call its decoder")
 
 
 class _Planned(NamedTuple):
@@ -41,6 +53,9 @@ def run(stock: Callable[..., Any], decoder: Any, /, *args: Any, **kwargs: Any) -
     sent = kwargs.get("tvai")
     if isinstance(sent, Decode):
         output = stock(decoder, *args, **kwargs | {CACHE: sent.stand_in, "return_dict": True})
+        if sent.sequence is not None and sent.sequence.paired:
+            hidden = _by_branch(output.last_hidden_state)
+            return _replaced(output, None, hidden, lambda states: states[1::2])
         if sent.stand_in is None and output.hidden_states is None:
             return output
         return _replaced(output, None, output.last_hidden_state, lambda states: states[:, -1:])
@@ -83,6 +98,9 @@ def _plan(decoder: Any, inputs: dict[str, Any]) -> _Planned:
         cache = sequence = None
     course = chart(decoder, request, sequence, opens)
     new = Rows.pop(keywords, family.per_token, position_ids(given_positions, course).to(device))
+    if isinstance(branch := course.branch, OwnPrompt) and request.generating is not None:
+        course = paired_course(course, branch)
+        new = paired_inputs(new, keywords, branch, request.generating.noisy, family)
     rows = rows_to_run(course, new, sequence.checkpoint if sequence else None, decoder)
     prefill = plan_prefill(course, decoder, request, anatomy, sequence, device)
 
@@ -104,11 +122,11 @@ def _plan(decoder: Any, inputs: dict[str, Any]) -> _Planned:
 def _finish(decoder: Any, planned: _Planned, output: Any) -> Any:
     """Only now does the sequence take the pass in. Return the rows that the caller asked for."""
     request, course, prefill, rows, cache, _, return_dict = planned
-    sequence, branch, hidden = prefill.sequence, course.branch, output.last_hidden_state
+    sequence, twins, hidden = prefill.sequence, course.twins, output.last_hidden_state
     if sequence is not None:
         states = {} if prefill.stand_in is None else prefill.stand_in.states
         checkpoint = _checkpoint(decoder, planned)
-        sequence.commit(course.history, checkpoint, states, branch.width if branch else 0)
+        sequence.commit(course.history, checkpoint, states, twins.width if twins else 0)
     if request.generating is not None and course.ends_prompt:
         position = rows.take(course.last_rows[:, :1]).position_ids + 1
         if course.history.scheme != "raster":  # the largest position so far, plus one
@@ -116,8 +134,10 @@ def _finish(decoder: Any, planned: _Planned, output: Any) -> Any:
             position = tokens.resize(tokens.length + 1).positions()[:, -1:].to(position)
         assert sequence is not None
         sequence.prompt_length = sequence.length
+        sequence.paired = isinstance(course.branch, OwnPrompt)
         request.handover = Handover(prefill, position)
         hidden = take(hidden, course.last_rows)
+        hidden = _by_branch(hidden) if sequence.paired else hidden
     else:
         hidden = _new_rows(hidden, course)
     output = _replaced(output, cache, hidden, lambda states: _new_rows(states, course))
@@ -130,7 +150,7 @@ def _checkpoint(decoder: Any, planned: _Planned) -> Checkpoint | None:
     if course.generated and (old := prefill.sequence.checkpoint) is not None:
         earlier = old.rows.cut(0, course.past - old.token)
         return old._replace(rows=earlier.join(rows.map(Tensor.detach), decoder.embed_tokens))
-    if not course.boosts or course.branch is not None:
+    if not course.boosts or course.twins is not None:
         return None
     token, stand_in = course.first_changed, prefill.stand_in
     kept = rows.cut(token - course.first).map(lambda x: x.detach().clone())  # not views of a prompt
@@ -140,12 +160,17 @@ def _checkpoint(decoder: Any, planned: _Planned) -> Checkpoint | None:
 def _new_rows(states: Tensor, course: Course) -> Tensor:
     """From (B, rows, width), the new tokens' states; in contrast, those of the boosted branch."""
     n_rows = course.history.tokens.length - course.first
-    if course.branch is None:
-        return states[:, course.past - course.first :]
+    if course.twins is None:
+        return states[1::2] if course.branch else states[:, course.past - course.first :]
     index = torch.arange(course.row_tokens.shape[1], device="cpu").repeat(len(states), 1)
-    twinned = course.branch.twins - course.first
+    twinned = course.twins.tokens - course.first
     index = index.scatter(1, twinned.where(twinned >= 0, n_rows), index[:, n_rows:])
     return take(states, index[:, course.past - course.first : n_rows])
+
+
+def _by_branch(states: Tensor) -> Tensor:
+    """From a row for each of 2B paired entries to (B, 2, width), as a token and its twin have."""
+    return states.reshape(-1, 2, states.shape[2])
 
 
 def _replaced(output: Any, cache: Any, hidden: Tensor, pick: Callable[[Tensor], Tensor]) -> Any:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tvai_mca.hf.models.anatomy import Anatomy, head_share
 from tvai_mca.hf.models.families import Blocks, family_of
+from tvai_mca.hf.models.template import image_marks_of
 from tvai_mca.hf.runtime import refusals
 from tvai_mca.hf.runtime.history import History, continue_history
 from tvai_mca.hf.runtime.observer import Observer, Sight, observer_of
@@ -18,7 +19,7 @@ from tvai_mca.hf.runtime.request import Request
 from tvai_mca.hf.runtime.rows import Rows, take
 from tvai_mca.hf.runtime.sequence import Checkpoint, Sequence
 from tvai_mca.method.boosts import Boost, is_boosting, layer_boosts
-from tvai_mca.method.branch import Branch
+from tvai_mca.method.branch import Branch, OwnPrompt, Twins
 from tvai_mca.method.tokens import Tokens
 from tvai_mca.plan import Fork, Keys, Plan, Window, spread
 
@@ -43,16 +44,20 @@ class Course:
     branch: Branch | None
 
     @property
+    def twins(self) -> Twins | None:
+        return self.branch if isinstance(self.branch, Twins) else None
+
+    @property
     def row_tokens(self) -> Tensor:
         """(B, rows): the token that each row stands for."""
         tokens = self.history.tokens.indices[:, self.first :]
-        return tokens if self.branch is None else torch.cat([tokens, self.branch.twins], dim=1)
+        return tokens if self.twins is None else torch.cat([tokens, self.twins.tokens], dim=1)
 
     @property
     def last_rows(self) -> Tensor:
         """(B, branches): the row of each entry's last real token, and that of its twin."""
         tokens = self.history.tokens
-        twin = [] if self.branch is None else [tokens.length + self.branch.last]
+        twin = [] if self.twins is None else [tokens.length + self.twins.last]
         return torch.cat([tokens.last_real(), *twin], dim=1) - self.first
 
     @property
@@ -75,7 +80,9 @@ def chart(decoder: Any, request: Request, sequence: Sequence | None, opens: Tens
     ends_prompt = generating is None or new.stop >= generating.prompt_length
 
     boosts = not decoder.training and is_boosting(settings, decoder.config.num_hidden_layers)
-    labelled = boosts or observer_of(config) is not None
+    contrasts = generating is not None and settings.gamma != 1 and not decoder.training
+    needs_images = contrasts and settings.against != "plain"
+    labelled = boosts or needs_images or observer_of(config) is not None
     history = continue_history(
         before, request, config, new, opens, labelled=labelled, generated=generated
     )
@@ -89,10 +96,10 @@ def chart(decoder: Any, request: Request, sequence: Sequence | None, opens: Tens
         tokens.is_last() if request.boost_from is None else tokens.indices >= request.boost_from
     )
     if generating is not None and ends_prompt:
-        if history.active and settings.gamma != 1 and not decoder.training:
-            refusals.refuse_activated_lora(decoder)
-            branch = Branch.of(tokens)
-        needed = boosted if branch is None else branch.twinned(tokens)
+        if history.active and contrasts:
+            refusals.check_contrast(decoder, request, tokens, past)
+            branch = _branch(settings.against, tokens, config)
+        needed = branch.twinned(tokens) if isinstance(branch, Twins) else boosted
         if needed[:, :first].any():
             raise ValueError(
                 "generate needs the end of every row's prompt among the tokens that it runs last. "
@@ -103,12 +110,18 @@ def chart(decoder: Any, request: Request, sequence: Sequence | None, opens: Tens
     return Course(history, first, past, boosted, boosts, generated, ends_prompt, branch)
 
 
+def _branch(against: str, tokens: Tokens, config: Any) -> Branch:
+    if against == "no_image":
+        return OwnPrompt.without_images(tokens, image_marks_of(config))
+    return Twins.of(tokens) if against == "plain" else OwnPrompt(tokens)
+
+
 def rows_to_run(course: Course, new: Rows, checkpoint: Checkpoint | None, decoder: Any) -> Rows:
     rows, mask = new, family_of(decoder.tvai_config).feature_mask
     if checkpoint is not None and course.first < course.past:
         rows = checkpoint.rows.cut(0, course.past - course.first).join(new, decoder.embed_tokens)
-    if course.branch is not None:
-        twins = rows.take((course.branch.twins - course.first).clamp(min=0))
+    if course.twins is not None:
+        twins = rows.take((course.twins.tokens - course.first).clamp(min=0))
         rows = rows.join(twins, decoder.embed_tokens)
     # The decoder's image features are for the new tokens, and none are left for other rows.
     if rows is not new and mask in rows.inputs:
@@ -129,12 +142,12 @@ def plan_prefill(
     device: torch.device,
 ) -> Prefill:
     """Make room in the sequence, and plan each group of layers."""
-    tokens, branch, config = course.history.tokens, course.branch, decoder.tvai_config
+    tokens, twins, config = course.history.tokens, course.twins, decoder.tvai_config
     states: States = {}
     held = [tokens.indices[0]] * len(anatomy.windows)
     if sequence is not None:
         ahead = request.generating.budget if request.generating and course.ends_prompt else 0
-        states = sequence.begin(tokens, course.first, branch.width if branch else 0, ahead)
+        states = sequence.begin(tokens, course.first, twins.width if twins else 0, ahead)
         held = [store.held(tokens.length) for store in sequence.stores]
     blocks = family_of(config).blocks_of(config)
     views = [_View(course, *own, blocks) for own in zip(anatomy.windows, held, strict=True)]
@@ -185,10 +198,9 @@ class _View:
     def route(self) -> Route:
         rows = torch.arange(self.course.row_tokens.shape[1], device="cpu")
         columns = self.cached + rows
-        if (branch := self.course.branch) is not None:
-            tokens, fork = columns[: self.n_rows], self.cached + self.n_rows - branch.width
-            twins = fork + 1 + 2 * rows[: branch.width]
-            columns = torch.cat([spread(tokens, fork), twins])
+        if (twins := self.course.twins) is not None:
+            tokens, fork = columns[: self.n_rows], self.cached + self.n_rows - twins.width
+            columns = torch.cat([spread(tokens, fork), fork + 1 + 2 * rows[: twins.width]])
         return Route(self.plan(rows.expand(len(self.keys.real), -1)), columns)
 
     def plan(self, rows: Tensor) -> Plan:
@@ -196,8 +208,8 @@ class _View:
         course, keys = self.course, self.keys
         tokens = take(course.row_tokens, rows)
         boosted, sort, fork = take(course.boosted, tokens), not keys.is_sorted(), None
-        if course.branch is not None:
-            fork = Fork(self.cached + self.n_rows - course.branch.width, rows >= self.n_rows)
+        if course.twins is not None:
+            fork = Fork(self.cached + self.n_rows - course.twins.width, rows >= self.n_rows)
             boosted = boosted & fork.twins
             sort = sort or not keys.real[:, -1].all()  # the twins are those of the last slots
         bites = self.window is not None and self.window.size < course.history.tokens.length
@@ -216,7 +228,7 @@ def _stand_in(
         raise ValueError("recurrent layers read padding too, so generate needs it on the left")
     offsets = (row_tokens - torch.arange(len(row_tokens), device="cpu")).to(device)
     stand_in = functools.partial(StandIn, states, offsets, course.first_changed - course.first)
-    if course.branch is not None:
+    if course.twins is not None:
         return stand_in(branches=2, forks=True)
     return stand_in(saved={} if course.boosts else None)
 

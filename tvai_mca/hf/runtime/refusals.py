@@ -11,8 +11,10 @@ from transformers.utils import TransformersKwargs
 
 from tvai_mca.hf.compat import option
 from tvai_mca.hf.config import NAME
+from tvai_mca.hf.models.anatomy import anatomy_of
 from tvai_mca.hf.models.families import Blocks
 from tvai_mca.hf.runtime.history import History
+from tvai_mca.hf.runtime.observer import observer_of
 from tvai_mca.hf.runtime.request import Request
 from tvai_mca.method.tokens import Tokens
 
@@ -80,8 +82,29 @@ def check_tokens(
             )
 
 
-def refuse_activated_lora(decoder: Any) -> None:
-    """It adapts the last so many rows of a pass, and contrast adds rows there."""
+def check_contrast(decoder: Any, request: Request, tokens: Tokens, past: int) -> None:
+    """The pass ends a prompt of `generate`, of which the cache holds `past` tokens."""
+    _refuse_activated_lora(decoder)
+    assert request.generating is not None
+    if (against := request.settings.against) == "plain":
+        return
+    if past:
+        why = (
+            "reads its own prompt from the start, so it takes no filled cache and no prefill chunks"
+        )
+    elif observer_of(decoder.tvai_config) is not None:
+        why = "cannot run under the lens; record with gamma=1"
+    elif against == "no_image" and anatomy_of(decoder).reads_length:
+        why = "moves the text, and this model scales its attention by a token's index in the batch"
+    elif against == "noisy_image" and request.generating.noisy is None and tokens.image.any():
+        why = "adds noise to pixel_values, so it takes no images that are already encoded"
+    else:
+        return
+    raise ValueError(f'contrast with against="{against}" {why}')
+
+
+def _refuse_activated_lora(decoder: Any) -> None:
+    """It adapts the last so many rows of each entry, and contrast adds rows or entries."""
     for part in decoder.modules() if "peft" in sys.modules else ():
         for name, variant in vars(part).get("lora_variant", {}).items():
             is_on = name in part.active_adapters and not part.disable_adapters

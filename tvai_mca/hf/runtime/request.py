@@ -12,7 +12,7 @@ from torch import Tensor
 from tvai_mca.hf.compat import implementation
 from tvai_mca.hf.config import NAME, settings_of
 from tvai_mca.hf.models.families import TEXT_ONLY, family_of
-from tvai_mca.hf.models.template import template_of
+from tvai_mca.hf.models.template import image_marks_of, template_of
 from tvai_mca.method.grids import with_grids
 from tvai_mca.method.settings import Settings
 from tvai_mca.method.tokens import UNKNOWN_ID, Tokens
@@ -30,11 +30,13 @@ class Generating(NamedTuple):
     copies: the rows that stand for each of the user's, as in beam search.
     prompt_length: 0, unless the prompt comes in chunks.
     budget: the most decode steps.
+    noisy: for VCD, the decoder's inputs when the images have noise; None if there are no pixels.
     """
 
     copies: int
     prompt_length: int
     budget: int
+    noisy: Mapping[str, Any] | None = None
 
 
 class Handover(NamedTuple):
@@ -139,6 +141,7 @@ class Request:
             return self
         template = template_of(config) if self.settings.instruction_start is None else ()
         marks = {token for markers in template for marker in markers for token in marker}
+        marks.update(image_marks_of(config) if self.settings.against == "no_image" else ())
         embeds, table = inputs["inputs_embeds"], self.model.get_input_embeddings()
         ids = torch.full(embeds.shape[:2], UNKNOWN_ID, device=embeds.device)
         for token in marks.union(images):

@@ -36,6 +36,11 @@ class Rows(NamedTuple):
         """The rows at `index`, (B, m)."""
         return self.map(lambda x: take(x, index))
 
+    def pair(self, other: "Rows") -> "Rows":
+        inputs = {name: pair(x, other.inputs[name]) for name, x in self.inputs.items()}
+        ids = self.position_ids
+        return Rows(inputs, pair(ids, other.position_ids, dim=ids.ndim - 2))
+
     def join(self, later: "Rows", embed: Callable[[Tensor], Tensor]) -> "Rows":
         """An input that only one of the two has is zero in the other."""
         both = [self.inputs, later.inputs]
@@ -56,6 +61,11 @@ class Rows(NamedTuple):
 def take(x: Tensor, index: Tensor) -> Tensor:
     """From (B, L, ...), the tokens at `index`, (B, m)."""
     return x[torch.arange(len(x), device=x.device)[:, None], index.to(x.device)]
+
+
+def pair(even: Tensor, odd: Tensor, dim: int = 0) -> Tensor:
+    """Entry b of each becomes entry 2b and 2b + 1 of one batch."""
+    return torch.stack([even, odd], dim=dim + 1).flatten(dim, dim + 1)
 
 
 def _embedded(inputs: dict[str, Tensor], embed: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:

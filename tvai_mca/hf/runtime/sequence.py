@@ -9,7 +9,7 @@ from tvai_mca.hf.models.anatomy import Anatomy
 from tvai_mca.hf.runtime import recurrent
 from tvai_mca.hf.runtime.history import History
 from tvai_mca.hf.runtime.recurrent import States
-from tvai_mca.hf.runtime.rows import Rows
+from tvai_mca.hf.runtime.rows import Rows, pair
 from tvai_mca.hf.runtime.store import Store
 from tvai_mca.method.tokens import Tokens
 
@@ -32,6 +32,7 @@ class Sequence:
     states: the recurrent layers' after `length` tokens; None if they cannot be taken back there.
     torn: whether a pass was interrupted as it ran tokens again.
     prompt_length: set while `generate` decodes.
+    paired: whether it then has an entry of a second branch before each of the user's.
     """
 
     def __init__(self, anatomy: Anatomy, static_length: int = 0) -> None:
@@ -45,6 +46,7 @@ class Sequence:
         self.checkpoint: Checkpoint | None = None
         self.states: States | None = {i: recurrent.new_state() for i in self.anatomy.recurrent}
         self.prompt_length: int | None = None
+        self.paired = False
         for store in self.stores:
             store.clear()
 
@@ -70,6 +72,8 @@ class Sequence:
             )
         self.torn = first < self.length
         for store in self.stores:
+            if not self.length:
+                store.expect(len(tokens.ids))
             store.rewind(first)
             if store.since and store.since > _first_seen(store, tokens, first):
                 raise ValueError(
@@ -107,12 +111,15 @@ class Sequence:
         return min(store.room(self.length) for store in self.stores)
 
     def end_decoding(self) -> None:
-        """Drop the second branch, which leaves the plain model's keys and states."""
+        """Drop the second branch. Twins leave the plain model behind, and pairs the boosted."""
         if self.branches == 2 and self.states:
             self.states = recurrent.select(self.states, slice(0, None, 2))
         self.prompt_length = None
         for store in self.stores:
             store.drop_twins(self.length)
+        if self.paired and self.history is not None:
+            self.paired = False
+            self.select(torch.arange(1, len(self.history.tokens.ids), 2, device="cpu"))
 
     def crop(self, length: int) -> None:
         if length <= 0:
@@ -125,9 +132,11 @@ class Sequence:
 
     def select(self, entries: Tensor) -> None:
         """Keep these batch entries. The beams of `generate` differ only in what they generated."""
+        if self.paired:
+            entries = _both(entries)
         if self.states:
-            both = entries[:, None] * self.branches + torch.arange(self.branches).to(entries)
-            self.states = recurrent.select(self.states, both.flatten())
+            own = _both(entries) if self.branches == 2 else entries
+            self.states = recurrent.select(self.states, own)
         if self.prompt_length is not None:
             for store in self.stores:
                 store.reorder(entries, self.prompt_length, self.length)
@@ -155,6 +164,10 @@ class Sequence:
                 since, older = min(since, older.start), range(0)
         if store.index(since) - len(older) >= store.slack(self.length):
             store.drop(older, since, self.length)
+
+
+def _both(entries: Tensor) -> Tensor:
+    return pair(2 * entries, 2 * entries + 1)
 
 
 def _first_seen(store: Store, tokens: Tokens, first: int) -> int:

@@ -136,6 +136,12 @@ class Store:
         for x in self._tensors():
             x[:, :, columns] = x[entries.to(x.device), :, columns]
 
+    def expect(self, batch: int) -> None:
+        """Give up empty buffers that were made for another number of entries."""
+        self.buffers = {
+            layer: pair for layer, pair in self.buffers.items() if len(pair[0]) == batch
+        }
+
     def thaw(self) -> None:
         """Buffers made in inference mode cannot be written outside it."""
         for layer, (k, v) in self.buffers.items():
