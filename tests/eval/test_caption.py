@@ -215,6 +215,13 @@ def test_a_csv_goes_on_as_a_spreadsheet_saved_it(caption, delimiter, apostrophe)
     assert last == [TEXT.format(2, 1), "", "p/2.png"]
 
 
+def test_a_name_is_known_however_its_accents_are_spelled(caption):
+    photo("p/caf\u00e9.png", 1)
+    caption("c.csv")
+    os.rename("p/caf\u00e9.png", "p/cafe\u0301.png")
+    assert caption("c.csv").seen == []
+
+
 def test_a_csv_saved_in_another_encoding_is_refused(caption):
     caption("c.csv")
     Path("c.csv").write_bytes("image,caption\np/1.png,café\n".encode("cp1252"))

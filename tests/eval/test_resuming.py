@@ -9,7 +9,9 @@ import torch
 
 from tests.support.commands import scores_in
 from tvai_mca.eval.assistant import Assistant
+from tvai_mca.eval.records import as_record
 from tvai_mca.eval.results import Results
+from tvai_mca.eval.resuming import arms_of
 from tvai_mca.eval.runner import digest
 
 # Result folders that each release wrote, on the tiny model.
@@ -75,6 +77,20 @@ def test_a_run_starts_beside_other_files_and_takes_none_over(tmp_path):
     with pytest.raises(ValueError, match=r"tvai\.1\.jsonl is not from this run"):
         results.claim(RUN, processes=2)
     assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("end", ["", "\r", '\n{"image_id": 3, "caption": "}'])
+def test_a_last_row_is_kept_if_it_is_whole(results, tmp_path, end):
+    (tmp_path / "tvai.0.jsonl").write_text(json.dumps(ROW) + end)
+    assert results.read("tvai") == {1: ROW}
+    results.claim(RUN)
+    results.append("tvai", 0, [{"image_id": 2}])
+    assert results.read("tvai") == {1: ROW, 2: {"image_id": 2}}
+
+
+def test_stock_comes_first_in_a_file_with_sorted_keys():
+    run = as_record({"settings": dict.fromkeys(["pai", "stock", "b"], OLD_SETTINGS)}, "run")
+    assert list(arms_of(run)) == ["stock", "pai", "b"]
 
 
 def test_only_a_picture_that_has_no_row_may_change(results):

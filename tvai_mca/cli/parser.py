@@ -91,7 +91,7 @@ def _caption(parser: Parser) -> None:
     parser.add_argument("--prompt", default=PROMPT, help="default: %(default)s")
     parser.add_argument("--batch-size", type=positive, default=16, help="default: %(default)s")
     parser.add_argument("--seed", type=int, default=0, help="seeds sampling")
-    _model(parser, new_tokens=256)
+    _model(parser, new_tokens=512)
     _sampling(parser)
 
 

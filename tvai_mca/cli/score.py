@@ -51,7 +51,10 @@ def _arms(folder: Path, task: str, key: str) -> Columns:
     run, results = stored_run(folder), Results(folder, key)
     if run is None or run.get("task") != task:
         raise ValueError(f"{folder} is no result folder of `tvai-mca eval {task}`")
-    arms = {arm: rows for arm in arms_of(run) if (rows := results.read(arm))}
+    arms = {arm: results.read(arm) for arm in arms_of(run)}
+    for arm in [arm for arm, rows in arms.items() if not rows]:
+        say(f"{arm} is left out, as it has no rows in {folder}")
+        del arms[arm]
     ids = [set(rows) for rows in arms.values()]
     if not (common := set.intersection(*ids) if ids else set()):
         raise ValueError(f"{folder} has no rows yet that all its arms share")

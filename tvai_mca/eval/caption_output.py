@@ -2,6 +2,7 @@
 
 import json
 import os
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ import filelock
 
 from tvai_mca.eval.caption_formats import format_of
 from tvai_mca.eval.records import Record, as_record
-from tvai_mca.eval.results import FORMAT, drop_torn_row, stored_run
+from tvai_mca.eval.results import FORMAT, mend, stored_run
 from tvai_mca.eval.resuming import continued
 from tvai_mca.eval.runner import digest
 from tvai_mca.files import replacing, versions, write_json
@@ -104,7 +105,10 @@ class CaptionOutput:
         return (path.relative_to(self.path.parent) if inside else path).as_posix()
 
     def _located(self, name: str) -> str:
-        return os.path.normpath(os.path.join(self.path.parent, name))
+        """A copy between macOS and another system may have changed how accents are spelled."""
+        names = [name, *(unicodedata.normalize(form, name) for form in ("NFC", "NFD"))]
+        paths = [os.path.normpath(os.path.join(self.path.parent, own)) for own in names]
+        return paths[0] if name.isascii() else next(filter(os.path.exists, paths), paths[0])
 
     def _end_last_line(self) -> None:
         """An editor may have left it open."""
@@ -131,7 +135,7 @@ class CaptionOutput:
 
     def _read_stamps(self) -> dict[str, Stamp]:
         self._stamps.touch()
-        drop_torn_row(self._stamps)
+        mend(self._stamps)
         try:
             with self._stamps.open(encoding="utf-8") as file:
                 return {self._located(name): Stamp(*own) for name, *own in map(json.loads, file)}

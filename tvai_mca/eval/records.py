@@ -69,14 +69,9 @@ def as_records(values: Iterable[Any], origin: str) -> Iterable[Record]:
     return (as_record(value, f"{origin} {n}") for n, value in enumerate(values, 1))
 
 
-def read_values(path: Path, whole_lines: bool = False) -> list[Any]:
-    """The JSON values in a file, however many there are and however they are laid out.
-
-    With `whole_lines`, whatever follows the last line end is left out.
-    """
-    raw, values, decoder = path.read_bytes(), [], json.JSONDecoder()
-    if whole_lines:
-        raw = raw[: raw.rfind(b"\n") + 1]
+def read_values(path: Path, size: int | None = None) -> list[Any]:
+    """The JSON values in a file or in its first `size` bytes, however they are laid out."""
+    raw, values, decoder = path.read_bytes()[:size], [], json.JSONDecoder()
     try:
         text, end = raw.decode(json.detect_encoding(raw)), 0
         while (start := _SPACE.match(text, end).end()) < len(text):  # type: ignore[union-attr]

@@ -46,7 +46,7 @@ class Results:
                     f"{min(foreign)} is not from this run; move it, or use another folder"
                 )
         for path in own:
-            drop_torn_row(path)
+            mend(path)
         hashes = as_record(stored.get("pictures", {}), f'{self._path}: "pictures"')
         now = {str(key): digest for key, digest in (pictures or {}).items()}
         for key in map(str, itertools.chain.from_iterable(map(self.read, arms))):
@@ -62,7 +62,7 @@ class Results:
     def read(self, arm: str) -> dict[Id, Record]:
         rows: dict[Id, Record] = {}
         for path in self._files(arm, self._stored()["processes"]):
-            for row in as_records(read_values(path, whole_lines=True), f"{path}, record"):
+            for row in as_records(read_values(path, _whole_size(path)), f"{path}, record"):
                 if (first := rows.setdefault(row.id(self.key), row)) != row:
                     raise ValueError(f"{first.origin} and {row.origin} have the same {self.key}")
         return rows
@@ -121,9 +121,20 @@ def _open(path: Path) -> Record:
     return stored
 
 
-def drop_torn_row(path: Path) -> None:
-    """A kill or a full disk may have cut the last row short."""
-    head, newline, last = path.read_bytes().rpartition(b"\n")
-    if last:
-        with path.open("r+b") as file:
-            file.truncate(len(head + newline))
+def mend(path: Path) -> None:
+    """Make a file of JSON Lines ready for more rows."""
+    with path.open("r+b") as file:
+        file.seek(max(0, file.truncate(_whole_size(path)) - 1))
+        if file.read(1) not in b"\r\n":
+            file.write(b"\n")
+
+
+def _whole_size(path: Path) -> int:
+    """The file's size without a last row that a kill or a full disk has cut short."""
+    raw = path.read_bytes()
+    start = max(raw.rfind(b"\n"), raw.rfind(b"\r")) + 1
+    try:
+        json.loads(raw[start:])
+    except (ValueError, RecursionError):
+        return start
+    return len(raw)

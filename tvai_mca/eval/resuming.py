@@ -53,10 +53,12 @@ def _in_effect(settings: Settings) -> Settings:
 
 
 def arms_of(run: Record | None) -> dict[str, Settings]:
+    """Stock comes first, even if a tool has sorted the file's keys."""
     if run is None:
         return {}
     stored = as_record(run.get("settings", {}), f'{run.origin}, "settings"')
-    fields = {arm: from_json(own, run.origin) for arm, own in stored.items()}
+    names = sorted(stored, key=lambda arm: arm != "stock")
+    fields = {arm: from_json(stored[arm], run.origin) for arm in names}
     try:
         return {arm: Settings(**own) for arm, own in fields.items()}
     except (TypeError, ValueError) as error:
