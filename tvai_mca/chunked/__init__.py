@@ -13,11 +13,12 @@ __all__ = ["backward", "forward", "log_sum_exp", "rotate"]
 
 
 def forward(call: Call, saved: Tensor | None, sums: Tensor | None = None) -> Tensor:
-    call = call.written()
-    with _without_autocast(call.q):
-        if saved is None and call.q.shape[2] <= DECODE_QUERIES:
-            return decode.forward(call, sums)
-        return prefill.forward(call, saved)
+    if torch.is_autocast_enabled(call.q.device.type):
+        with _without_autocast(call.q):
+            return forward(call, saved, sums)
+    if saved is None and call.q.shape[2] <= DECODE_QUERIES:
+        return decode.forward(call.written(), sums)
+    return prefill.forward(call.written(), saved)
 
 
 def log_sum_exp(call: Call, saved: Tensor) -> Tensor:

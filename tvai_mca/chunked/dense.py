@@ -9,6 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tvai_mca.chunked import products
+
 
 class Scoring(NamedTuple):
     """What turns q·k into a score, in this order. Tensors broadcast to (B, H, rows, keys)."""
@@ -21,14 +23,14 @@ class Scoring(NamedTuple):
 
 
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, lse: Tensor | None = None
+    q: Tensor, k: Tensor, v: Tensor, keys: slice, scoring: Scoring, lse: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Return the output and the weights, and fill `lse` (B, H, rows) if it is given."""
-    scores = _cap((_pack(q, k) * scoring.scale).bmm(_flat(k).mT), scoring)
+    """Return the output and the weights on these keys, and fill any `lse`, (B, H, rows)."""
+    scores = _cap(products.scores(q, k, keys, scoring.scale), scoring)
     weights = _weights(scores, q, scoring)
     if lse is not None:  # the largest weight is exp(peak - lse), so no second exp is needed
         lse.copy_((scores.amax(dim=2) - weights.amax(dim=2).log_()).view(lse.shape))
-    return weights.bmm(_flat(v)).view(q.shape), weights
+    return products.weighted_sum(weights, v, keys).view_as(q), weights
 
 
 def backward(
@@ -41,12 +43,12 @@ def backward(
     d_tables: Tensor | None,
     to_inputs: bool,
 ) -> list[Tensor]:
-    """Return dq, dk and dv if `to_inputs`.
+    """Return dq, dk and dv if `to_inputs`. The inputs are in float32 or wider.
 
     `d_tables`, (B, H, 2, keys), has the gradients of each key's gain and bias added to it.
     """
-    shape = k.shape
-    packed, d_out, k, v = _pack(q, k) * scoring.scale, _pack(d_out, k), _flat(k), _flat(v)
+    shape, k, v = k.shape, k.flatten(0, 1), v.flatten(0, 1)
+    packed, d_out = (x.reshape(len(k), -1, shape[3]) for x in (q * scoring.scale, d_out))
     scores = _cap(packed.bmm(k.mT), scoring)
     weights = _weights(scores.clone(), q, scoring)
     ds = torch.ops.aten._softmax_backward_data(d_out.bmm(v.mT), weights, 2, weights.dtype)
@@ -73,30 +75,17 @@ def _cap(scores: Tensor, scoring: Scoring) -> Tensor:
 
 def _weights(scores: Tensor, q: Tensor, scoring: Scoring) -> Tensor:
     """Boost and mask `scores` in place, and return their softmax."""
+    _, _, gain, bias, mask = scoring
     by_row = _by_row(scores, q)
-    if scoring.gain is not None:
-        by_row.addcmul_(by_row.abs(), scoring.gain)
-    if scoring.bias is not None:
-        by_row.add_(scoring.bias)
-    if scoring.mask is not None:
-        by_row.add_(scoring.mask)
-    return scores.softmax(dim=2)
-
-
-def _pack(x: Tensor, k: Tensor) -> Tensor:
-    """(B, H, rows, D) as (B × Hkv, group × rows, D)."""
-    batch, kv_heads, _, dim = k.shape
-    return widen(x).reshape(batch * kv_heads, -1, dim)
-
-
-def _flat(x: Tensor) -> Tensor:
-    return widen(x).flatten(0, 1)
+    if gain is not None:
+        by_row.addcmul_(by_row.abs(), gain)
+    if bias is not None:
+        by_row.add_(bias)
+    if mask is not None:
+        by_row.add_(mask)
+    return scores.softmax(2)
 
 
 def _by_row(scores: Tensor, q: Tensor) -> Tensor:
     batch, heads, n_rows, _ = q.shape
     return scores.view(batch, heads, n_rows, -1)
-
-
-def widen(x: Tensor) -> Tensor:
-    return x.float() if x.element_size() < 4 else x

@@ -11,6 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from tvai_mca.chunked import dense
 from tvai_mca.chunked.blocks import Block, blocks
 from tvai_mca.chunked.pieces import Piece, pieces, rotated_inputs
+from tvai_mca.chunked.products import widen
 from tvai_mca.chunked.segments import Labels
 from tvai_mca.plan import MAX_KEYS, Backward, Call, by_head
 
@@ -46,14 +47,14 @@ def forward(call: Call, lse: Tensor | None, fused: bool = True) -> Tensor:
         target = piece.of_queries(out)
         if sum(len(block.start) for block in work) < q.shape[2]:
             target.zero_()
-        wide = [dense.widen(x) for x in (k, v)] if any(b.written_out for b in work) else []
+        wide = [widen(x) for x in (k, v)] if any(b.written_out for b in work) else []
         for block in work:
             own_q, causal = q[:, :, block.rows], block.kind == "causal"
-            own_k, own_v = (x[:, :, block.slots] for x in (wide if block.written_out else (k, v)))
+            own_k, own_v = k[:, :, block.slots], v[:, :, block.slots]
             own_lse = None if lse is None else piece.of_queries(lse)[:, :, block.rows]
             if block.written_out:
-                scoring = _scoring(call, piece, block, own_k)
-                result, _ = dense.forward(own_q, own_k, own_v, scoring, own_lse)
+                scoring = _scoring(call, piece, block, wide[0])
+                result, _ = dense.forward(own_q, wide[0], wide[1], block.slots, scoring, own_lse)
             elif own_lse is not None and q.is_cpu:
                 result, own_lse[:] = _flash(
                     own_q, own_k, own_v, is_causal=causal, attn_mask=block.mask(q), scale=call.scale
@@ -147,7 +148,7 @@ def _scoring(call: Call, piece: Piece, block: Block, like: Tensor) -> dense.Scor
     if block.kind == "boosted" and call.plan.labels is not None:
         labels = Labels(call.plan.labels[piece.batch, None, None, block.slots])
         tables = (None if table is None else by_head(table) for table in (call.gains, call.biases))
-        gain, bias = map(labels.spread, piece.of_scores(*tables))
+        gain, bias = (None if x is None else labels.spread(x) for x in piece.of_scores(*tables))
     return dense.Scoring(call.scale, call.softcap, gain, bias, block.mask(like))
 
 

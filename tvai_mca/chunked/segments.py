@@ -7,6 +7,7 @@ from tvai_mca.plan import by_head
 
 # Up to this many segments, their one-hot form is small, and one product with it beats a gather.
 _FEW = 16
+_KNOWN_TABLES = 4
 
 
 class Labels:
@@ -15,11 +16,21 @@ class Labels:
     def __init__(self, labels: Tensor) -> None:
         self.index = labels.long()
         self._one_hots: dict[tuple[int, torch.dtype], Tensor] = {}
+        self._known: dict[tuple[object, ...], Tensor] = {}
 
-    def spread(self, table: Tensor | None) -> Tensor | None:
+    def spread(self, table: Tensor) -> Tensor:
         """Look each key up in a `Call`'s gains or biases: (B, H or 1, rows, keys)."""
-        if table is None:
-            return None
+        if table.ndim > 1 or not table.is_cpu:
+            return self._spread(table)
+        # A model's layers take turns with a few such tables, which cost little to read.
+        values = table.dtype, *table.tolist()
+        if (by_key := self._known.get(values)) is None:
+            if len(self._known) >= _KNOWN_TABLES:
+                self._known.clear()
+            by_key = self._known[values] = self._spread(table)
+        return by_key
+
+    def _spread(self, table: Tensor) -> Tensor:
         table, (batch, _, n_rows, n_keys) = by_head(table), self.index.shape
         entries, heads, count = table.shape
         if entries < batch:

@@ -1,0 +1,85 @@
+"""What the PyTorch backend keeps from one decode step to the next, and its ways to read a cache."""
+
+import pytest
+import torch
+
+import tvai_mca
+from tests.support.devices import DEVICE, each_dtype
+from tests.support.parity import assert_parity, learned, make_qkv, randn, tensor, two_segments
+from tvai_mca import ops
+from tvai_mca.chunked import decode
+from tvai_mca.plan import Call, Fork, Keys, Window, spread
+from tvai_mca.reference import dense_attention
+from tvai_mca.testing import assert_close
+
+
+@pytest.mark.parametrize("window", [None, Window(9), Window(62)], ids=str)
+@pytest.mark.parametrize("branches", [1, 2])
+@pytest.mark.parametrize("pads", [(0, 0), (3, 3), (0, 7)], ids=str)
+def test_each_step_on_a_growing_cache_sees_its_own_keys(window, branches, pads):
+    index, fork = torch.arange(70, device=DEVICE), 58 if branches == 2 else 70
+    real, boosted = index >= tensor(pads)[:, None], tensor([[False, True][-branches:]] * 2)
+    keys = Keys(index.expand(2, -1), real, (index % 3).expand(2, -1))
+    q, k, v = make_qkv(branches, spread(70, fork), batch=2)
+    gains = tensor([0.5, 0.9])
+    for token in range(58, 70):
+        twins = Fork(fork, boosted) if branches == 2 else None
+        queries = torch.full_like(boosted, token, dtype=torch.int64)
+        plan = keys.plan(boosted, sort=False, queries=queries, window=window, fork=twins)
+        unwritten = torch.arange(k.shape[2], device=DEVICE) >= spread(token + 1, fork)
+        cache = (x.masked_fill(unwritten[:, None], torch.nan) for x in (k, v))
+        out = ops.attend(Call(q, *cache, plan, 0.2, gains), "torch")
+
+        visible = real & (index <= token) & (token - index < (window or Window(70)).size)
+        for row in range(branches):
+            columns = spread(index, fork) + row * (index >= fork)
+            own = (x.double() for x in (q[:, :, row, None], k[:, :, columns], v[:, :, columns]))
+            g = tensor([0, *gains])[index % 3] * boosted[0, row]
+            assert_close(
+                out[:, :, row, None], dense_attention(*own, visible[:, None, None], g, 0.2)
+            )
+
+
+@pytest.mark.parametrize("shape", [(2,), (1, 2, 2)], ids=str)
+def test_an_edit_to_a_table_or_to_the_labels_reaches_the_next_step(shape):
+    """Under inference mode, PyTorch does not count edits."""
+    qkv = make_qkv(1, 30)
+    with torch.inference_mode():
+        layout, gains = two_segments(30)[0], randn(*shape)
+        for _ in range(6):
+            assert_parity("torch", *qkv, layout, gains.add_(0.25))
+        plan = layout.plan(1, 1, 30, qkv[0].device)
+        plan.labels.zero_()
+        out = ops.attend(Call(*qkv, plan._replace(), 0.2, gains), "torch")
+    assert_close(
+        out, tvai_mca.attention(*(x.double() for x in qkv), scale=0.2, backend="reference")
+    )
+
+
+@each_dtype
+@pytest.mark.parametrize("heads", [(2, 2), (6, 2)], ids=str)
+@pytest.mark.parametrize("in_pieces", [False, True], ids=["whole", "pieces"])
+def test_a_long_cache_in_any_layout(monkeypatch, dtype, heads, in_pieces):
+    """From this size on, a step takes other forms of its products, which depend on the strides."""
+    if in_pieces:
+        monkeypatch.setattr(decode, "_SCORES", 1)
+    q, k, v = make_qkv(2, 300, batch=2, heads=heads, dim=128, dtype=dtype)
+    key_mask = torch.arange(300, device=DEVICE) >= tensor([[5], [20]])
+    layout, _ = two_segments(300, 2, key_mask=key_mask)
+    k, v = (x.masked_fill(~key_mask[:, None, :, None], torch.nan) for x in (k, v))
+    for arrange in (
+        lambda x: x.contiguous(),
+        lambda x: x.transpose(1, 2).contiguous().transpose(1, 2),
+        lambda x: torch.cat([x, x], dim=2)[:, :, 300:],
+        lambda x: torch.cat([x[..., :3], x], dim=3)[..., 3:],
+        lambda x: x.mT.contiguous().mT,
+        lambda x: x[:1].expand_as(x),
+    ):
+        for own in ((k, v), (k.nan_to_num(), v.nan_to_num())):
+            assert_parity("torch", q, *map(arrange, own), layout, **learned(1, heads[0], 2))
+
+
+@pytest.mark.parametrize("n_keys", [2**14, 2**18])
+def test_rounding_does_not_pile_up_over_many_keys(n_keys):
+    q, k, v = make_qkv(1, n_keys, heads=(1, 1), dim=16)
+    assert_parity("torch", q / 4, k, v + 3, *two_segments(n_keys))

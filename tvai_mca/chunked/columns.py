@@ -1,0 +1,105 @@
+"""A decode step's plan by key: an additive mask, and each key's label.
+
+Keys stay where they are, and these small arrays move to them. They are built a little wider than
+a step needs, so that the next steps, whose rows only reach further, cut theirs from the same ones.
+"""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tvai_mca.chunked.segments import Labels
+from tvai_mca.plan import MAX_KEYS, Plan, in_branch
+
+_WIDTH_UNIT = 64
+
+
+class Columns(NamedTuple):
+    """No row sees a key outside `keys`."""
+
+    keys: slice
+    width: int
+    mask: Tensor | None  # (B, 1, Lq, keys)
+    labels: Labels | None  # (B, 1, Lq, width); 0 in rows that are not boosted
+    blind: Tensor | None  # (B, 1, Lq, 1)
+    unseen: Tensor | None  # (B, 1, 1, width): keys that no row sees
+
+    def cut(self, x: Tensor) -> Tensor:
+        """The part for `keys` of a tensor that is `width` wide."""
+        first, last = self.keys.start, self.keys.stop
+        return x if last - first == self.width else x.narrow(3, first, last - first)
+
+
+# A model's layers share a few plans. This is replaced whole, so threads can only cause a rebuild.
+_latest: tuple[tuple[Plan, Columns], ...] = ()
+
+
+def columns_of(plan: Plan) -> Columns:
+    global _latest
+    for known, columns in _latest:
+        if known is plan:
+            return columns
+    columns = _read(plan)
+    _latest = ((plan, columns), *_latest[:2])
+    return columns
+
+
+def _read(plan: Plan) -> Columns:
+    """This runs at every step, on so few numbers that Python beats calls to PyTorch."""
+    entries = plan.rows_by_query().tolist()
+    forks = [MAX_KEYS] * len(entries) if plan.forks is None else plan.forks.tolist()
+    last = max(1, *[max(stops) for _, stops, _ in entries])
+    first = min(last - 1, *[min(starts) for starts, _, _ in entries])
+    width, order, labels = last, None, None
+    if plan.key_order is None:
+        width += -last % _WIDTH_UNIT
+        width = width if plan.labels is None else min(width, plan.labels.shape[1])
+    else:
+        keys = plan.key_order.numpy(force=True)
+        first, last = 0, int(keys[:, :last].max()) + 1
+        width, order = keys.shape[1], keys.tobytes()
+    rows = []
+    for planes, fork in zip(entries, forks, strict=True):
+        for start, stop, boosted in zip(*planes, strict=True):
+            # A row that reaches an end of the keys is taken on to that end of the width.
+            if order is None and start < stop:
+                start = 0 if start == first else start
+                if stop + (stop >= fork) >= last:
+                    stop = width + (fork < last) * (stop - width) % 2
+            rows.append((start, stop, boosted, fork))
+    if plan.labels is not None:
+        labels = plan.labels.int().numpy(force=True)[:, :width].tobytes()
+    mask, *others = _tensors(len(entries), width, tuple(rows), order, labels, plan.rows.device)
+    mask = None if mask is None else mask.narrow(3, first, last - first)
+    return Columns(slice(first, last), width, mask, *others)
+
+
+@functools.lru_cache(maxsize=4)
+def _tensors(
+    batch: int,
+    width: int,
+    rows: tuple[tuple[int, int, int, int], ...],
+    key_order: bytes | None,
+    labels: bytes | None,
+    device: torch.device,
+) -> tuple[Tensor | None, Labels | None, Tensor | None, Tensor | None]:
+    """The last fields of `Columns`. They are kept by value, so no edit can leave them stale."""
+
+    def table(content: bytes) -> np.ndarray:
+        return np.frombuffer(content, np.int32).reshape(batch, 1, 1, width)
+
+    def if_any(x: np.ndarray) -> Tensor | None:
+        return torch.from_numpy(x).to(device) if x.any() else None
+
+    start, stop, boosted, fork = np.array(rows).T.reshape(4, batch, 1, -1, 1)
+    slots = np.arange(width)[None, None, None] if key_order is None else table(key_order).argsort()
+    sees = (start <= slots) & (slots < stop) & in_branch(slots, stop, fork)
+    by_key = None
+    if labels is not None:
+        own = boosted * np.take_along_axis(table(labels), slots, axis=3)
+        by_key = Labels(torch.from_numpy(own).to(device))
+    mask = np.where(sees, np.float32(0), np.float32(-np.inf))
+    return if_any(mask), by_key, if_any(start >= stop), if_any(~sees.any(axis=2, keepdims=True))
