@@ -11,6 +11,7 @@ from tvai_mca.benchmarks.tiny_models import IMAGE, PAD, make_batch
 from tvai_mca.eval import scene as scenes
 from tvai_mca.eval import tower
 from tvai_mca.eval.assistant import Assistant
+from tvai_mca.eval.coco import seed_of
 from tvai_mca.eval.engine import Ask, BadPictureError, Order, Sampling
 from tvai_mca.eval.scene import Scene
 from tvai_mca.eval.transformers_engine import TransformersEngine
@@ -104,6 +105,23 @@ def test_each_row_is_sampled_as_transformers_samples_it_alone(options):
         alone = {name: x[[ask.entry]] for name, x in inputs.items()}
         torch.manual_seed(ask.seed)
         assert answer.tokens == assistant.generate(alone, 8, **options).sequences[0].tolist()
+
+
+def test_pai_and_vcd_run_whole_prompts_and_encode_each_picture_and_its_noise_once():
+    assistant, pictures = TinyAssistant("llava"), {"a": "9I", "b": "2I"}
+    engine, asks = TransformersEngine(assistant), [Ask(0, "one"), Ask(1, "two")]
+    arms = [engine.settings(preset=name, gamma=3, cutoff=0) for name in ("off", "pai", "vcd")]
+    expected = []
+    for settings in arms:
+        torch.manual_seed(seed_of(*pictures))
+        inputs = assistant.encode([*pictures.values()], ["one", "two"])
+        expected.append(assistant.generate(inputs, 4, tvai=vars(settings)).sequences.tolist() * 2)
+    assert expected[0] != expected[1] != expected[2]
+    calls = []
+    assistant.model.get_encoder("image").encoder.register_forward_hook(lambda *_: calls.append(1))
+    answers = engine.answer(pictures, [Order(asks * 2, own, Sampling(4)) for own in arms])
+    assert [[own.tokens for own in part] for part in answers] == expected
+    assert len(calls) == 2
 
 
 def test_a_picture_that_the_processor_refuses_is_named(monkeypatch):

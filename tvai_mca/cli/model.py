@@ -1,7 +1,9 @@
 """From the options to a loaded model and a picture."""
 
+import ctypes
 import functools
 import importlib.resources
+import platform
 from argparse import Namespace
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -54,10 +56,20 @@ def given_device(options: Namespace) -> torch.device:
 def open_model(name: str, dtype: str, device: torch.device, tiles: bool) -> Assistant:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    if device.type == "cpu":
+        _reuse_freed_memory()
     try:
         return Assistant(name, dtype, device, tiles)
     except Exception as error:  # a damaged checkpoint raises many kinds, SafetensorError among them
         raise OSError(f"cannot load the model {name}: {error}") from None
+
+
+def _reuse_freed_memory() -> None:
+    """glibc maps each large tensor afresh, and a run would spend a tenth or more in page faults."""
+    if platform.libc_ver()[0] == "glibc":
+        m_trim_threshold, m_mmap_max, libc = -1, -4, ctypes.CDLL(None)
+        libc.mallopt(m_mmap_max, 0)
+        libc.mallopt(m_trim_threshold, 2**30)
 
 
 def given_settings(options: Namespace) -> dict[str, Any]:
@@ -89,8 +101,9 @@ def summary(settings: Settings) -> str:
         unbroken = layers and layers == tuple(range(layers[0], layers[-1] + 1))
         return f"{layers[0]}:{layers[-1] + 1}" if unbroken else str(list(layers))
 
+    against = "" if settings.against == "plain" else f" against {settings.against}"
     return "a table for each head, " * bool(settings.tables) + (
         f"alpha {settings.alpha:g} in layers {span(settings.text_layers)}, "
         f"beta {settings.beta:g} in layers {span(settings.image_layers)}, "
-        f"gamma {settings.gamma:g}, {settings.positions} positions"
+        f"gamma {settings.gamma:g}{against}, {settings.positions} positions"
     )

@@ -17,7 +17,7 @@ from tvai_mca.eval.pictures import load_picture
 from tvai_mca.eval.tower import run_in_pieces
 from tvai_mca.hf.config import NAME, configure
 from tvai_mca.hf.models.families import family_of
-from tvai_mca.method.settings import Settings
+from tvai_mca.method.settings import UNSTORED, Settings
 
 PROBE, _BLANK = "What is this?", new("RGB", (224, 224))
 
@@ -44,7 +44,7 @@ class Assistant:
 
     def stock(self, settings: Settings) -> Settings:
         """No boost and no contrast, with the positions that the checkpoint was trained with."""
-        off: dict[str, Any] = {"alpha": 0, "beta": 0, "gamma": 1, "gains": None, "biases": None}
+        off: dict[str, Any] = {"alpha": 0, "beta": 0, "gamma": 1, **UNSTORED}
         return dataclasses.replace(settings, **off, positions=self._saved_positions)
 
     def fingerprint(self) -> str:

@@ -92,6 +92,10 @@ def draw(*keys: object) -> bytes:
     return hashlib.sha256(" ".join(map(str, keys)).encode()).digest()
 
 
+def seed_of(*keys: object) -> int:
+    return int.from_bytes(draw(*keys)[:7])
+
+
 def _rows(data: Record, key: str) -> Iterable[Record]:
     if not isinstance(data[key], list):
         raise data.wrong(key, "a list")

@@ -47,6 +47,7 @@ def _in_effect(settings: Settings) -> Settings:
         "text_layers": settings.alpha == 0,
         "image_layers": settings.beta == 0,
         "cutoff": settings.gamma == 1,
+        "against": settings.gamma == 1,
         "instruction_start": not (settings.alpha or settings.tables),
     }
     return Settings(**{name: x for name, x in vars(settings).items() if not idle.get(name)})

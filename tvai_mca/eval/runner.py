@@ -14,7 +14,7 @@ from accelerate import PartialState
 from PIL.Image import Image
 from tqdm.auto import tqdm
 
-from tvai_mca.eval.coco import draw
+from tvai_mca.eval.coco import seed_of
 from tvai_mca.eval.engine import Answer, Ask, BadPictureError, Engine, Order, Sampling
 from tvai_mca.method.settings import Settings
 
@@ -120,7 +120,7 @@ class Runner(NamedTuple):
             yield list(zip(own, answers, strict=True))
 
     def _seed_of(self, task: Task) -> int:
-        return int.from_bytes(draw(self.seed, task.picture.name, task.prompt)[:7])
+        return seed_of(self.seed, task.picture.name, task.prompt)
 
 
 def own_batches(items: Sequence[T], size: int, process: int | None = None) -> list[Sequence[T]]:

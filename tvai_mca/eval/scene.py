@@ -11,6 +11,7 @@ from PIL.Image import Image
 from torch import Tensor
 
 from tvai_mca.eval.assistant import PROBE, Assistant
+from tvai_mca.eval.coco import seed_of
 from tvai_mca.eval.decoding import Clock, keywords
 from tvai_mca.eval.engine import Answer, Ask, BadPictureError, Sampling
 from tvai_mca.eval.pictures import load_picture
@@ -24,7 +25,7 @@ _OWN_CACHE = {"cache_implementation": None}  # whatever kind the checkpoint asks
 
 def can_share(settings: Settings) -> bool:
     """Whether one prefill serves these settings. A branch with its own prompt needs the picture."""
-    return settings.gamma == 1 or getattr(settings, "against", "plain") == "plain"
+    return settings.gamma == 1 or settings.against == "plain"
 
 
 class Scene:
@@ -69,6 +70,8 @@ class Scene:
             own, clock = [asks[index] for index in batch], Clock(device)
             inputs, _ = self._inputs(own, [[]] * len(own), settings, sampling.num_beams)
             options = keywords(sampling, [ask.seed for ask in own], device, [clock, *processors])
+            if settings.against == "noisy_image":  # the same pictures get the same noise
+                torch.manual_seed(seed_of(*(Path(self.paths[ask.entry]).name for ask in own)))
             output = assistant.generate(
                 inputs, sampling.max_new_tokens, tvai=vars(settings), **_OWN_CACHE, **options
             )

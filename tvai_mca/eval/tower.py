@@ -17,7 +17,7 @@ _REMEMBERED = 3  # a batch, its noisy copy, and one to spare
 
 
 def run_in_pieces(model: Any) -> None:
-    """On a CPU, a whole batch's activations cost more in page faults than batching saves."""
+    """On a CPU, a whole batch's activations only fill the memory and miss the cache."""
     for layer in model.modules():
         if type(layer).__name__ in _LAYERS:
             layer.forward = functools.partial(_in_pieces, layer.forward)
