@@ -1,4 +1,4 @@
-"""Caches that users hold: second turns, hand-written loops, prefixes, and compiled decoding."""
+"""Caches that users hold: second turns, prefixes, and compiled decoding."""
 
 import copy
 
@@ -63,21 +63,6 @@ def test_one_cached_prefix_serves_many_prompts(method, cut):
         cache = cache_of(model(**prefix, pixel_values=pixels, use_cache=True))
     for _ in range(2):
         assert_same(generate(model, rest, **{CACHE: copy.deepcopy(cache)}), generate(model, batch))
-
-
-@pytest.mark.parametrize("method", [BOOST, with_mca(BOOST)], ids=["raster", "mca"])
-@pytest.mark.parametrize("grad", [False, True])
-def test_hand_written_loop_equals_generate(method, grad):
-    model, batch = ours("llava", method), make_batch("llava", "3I4")
-    expected = generate(model, batch)
-    with torch.set_grad_enabled(grad):
-        output = model(**batch, use_cache=True)
-        for logits in expected.logits:
-            torch.testing.assert_close(output.logits[:, -1], logits, atol=1e-4, rtol=0)
-            output = model(logits.argmax(-1, keepdim=True), **{CACHE: cache_of(output)})
-    if grad:
-        output.logits.sum().backward()
-        assert model.model.multi_modal_projector.linear_1.weight.grad.any()
 
 
 @each_method

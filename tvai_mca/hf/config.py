@@ -59,7 +59,7 @@ def active_config(model: Any) -> Any:
 
 def settings_of(config: Any, changes: Any = None) -> Settings:
     """The model's preset, under its stored settings, under any keywords of `configure`."""
-    size, stored = size_of(config), getattr(config, "tvai_mca", None)
+    size, stored = size_of(config), vars(config).get("tvai_mca")
     fields = {} if stored is None else from_json(stored, "config.tvai_mca")
     for name in fields.keys() & TABLES:
         if type(fields[name]) is str:
@@ -103,11 +103,10 @@ def size_of(config: Any) -> Size:
 
 def _default_preset(config: Any) -> str:
     """LLaVA-1.5 is a CLIP tower on Vicuna; the `llava` model type covers many other models too."""
-    text = config.get_text_config()
     is_llava_1_5 = (
         config.model_type == "llava"
         and config.vision_config.model_type == "clip_vision_model"
-        and text.model_type == "llama"
-        and text.vocab_size <= _LARGEST_VICUNA_VOCABULARY
+        and config.text_config.model_type == "llama"
+        and config.text_config.vocab_size <= _LARGEST_VICUNA_VOCABULARY
     )
     return "llava-1.5/captions" if is_llava_1_5 else "generic"

@@ -129,7 +129,9 @@ class Settings:
                     raise ValueError(f"{name} {error}") from None
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Settings) and self.to_json() == other.to_json()
+        if not isinstance(other, Settings):
+            return False
+        return all(_same(getattr(self, name), getattr(other, name)) for name in FIELDS)
 
     def __hash__(self) -> int:
         return hash(repr(self))
@@ -153,6 +155,12 @@ class Settings:
 
 
 FIELDS = {field.name: field for field in dataclasses.fields(Settings)}
+
+
+def _same(a: Any, b: Any) -> bool:
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        return a.float().cpu().equal(b.float().cpu())
+    return type(a) is type(b) and a == b
 
 
 def as_lists(table: Tensor) -> list[Any]:

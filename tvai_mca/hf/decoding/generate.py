@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import UnbatchedClassifierFreeGuidanceLogitsProcessor
 
@@ -74,13 +75,20 @@ def prepare_inputs(
         return stock(model, input_ids, *args, **kwargs) | {"tvai": generation}
     if generation is not None and generation.request.handover is not None:
         step, position_ids = generation.next_step(input_ids)
-        # Leave out whatever grows with the sequence, or a compiled step would be compiled again.
-        pop_cache(kwargs)
-        kept = {name: x for name, x in kwargs.items() if not name.endswith(_PER_TOKEN)}
-        inputs = stock(model, input_ids, *args, **kept | {"inputs_embeds": None})
-        if (shape := position_ids.shape[-2:]) != inputs["input_ids"].shape:  # once for each branch
-            inputs["input_ids"] = inputs["input_ids"].repeat(1, 2).view(shape)
-        return _with(inputs, generation, step) | {"position_ids": position_ids, "use_cache": False}
+        if (inputs := generation.prepared) is None:
+            # Leave out whatever grows with the sequence, or a compiled step would compile again.
+            pop_cache(kwargs)
+            kept = {name: x for name, x in kwargs.items() if not name.endswith(_PER_TOKEN)}
+            inputs = stock(model, input_ids, *args, **kept | {"inputs_embeds": None})
+            if stock.__module__.startswith("transformers."):  # which change only the token
+                generation.prepared = inputs
+            ids = inputs["input_ids"]
+        else:
+            ids = input_ids[:, -1:].to(inputs["input_ids"].device)
+        shape = position_ids.shape[-2:]
+        ids = torch.cat([ids] * (shape.numel() // len(ids)), dim=1).view(shape)  # for each branch
+        own = {"input_ids": ids, "position_ids": position_ids, "use_cache": False}
+        return _with(inputs, generation, step) | own
 
     inputs = stock(model, input_ids, *args, **kwargs)
     if generation is None and implementation(model.config.get_text_config()) != NAME:

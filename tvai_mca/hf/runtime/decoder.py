@@ -11,15 +11,17 @@ from tvai_mca.hf.config import NAME, check_mca_applies
 from tvai_mca.hf.models.anatomy import anatomy_of
 from tvai_mca.hf.models.decoders import check_vouched_for
 from tvai_mca.hf.models.families import family_of
-from tvai_mca.hf.runtime.cache import adopt, new_cache
+from tvai_mca.hf.runtime.cache import adopt, new_cache, sequence_of
+from tvai_mca.hf.runtime.loop import Loop, agrees_with_mask, conditions_of
 from tvai_mca.hf.runtime.pairs import paired_course, paired_inputs
-from tvai_mca.hf.runtime.passes import Decode, Prefill
-from tvai_mca.hf.runtime.position_ids import position_ids, sample_starts
+from tvai_mca.hf.runtime.passes import Decode, Pass, Prefill
+from tvai_mca.hf.runtime.position_ids import next_position_ids, position_ids, sample_starts
 from tvai_mca.hf.runtime.prefill import Course, chart, plan_prefill, rows_to_run
 from tvai_mca.hf.runtime.refusals import check_inputs
 from tvai_mca.hf.runtime.request import OURS, Handover, Request, by_name
 from tvai_mca.hf.runtime.rows import Rows, take
-from tvai_mca.hf.runtime.sequence import Checkpoint
+from tvai_mca.hf.runtime.sequence import Checkpoint, Sequence
+from tvai_mca.hf.runtime.steps import Steps
 from tvai_mca.method.branch import OwnPrompt
 
 
@@ -40,13 +42,10 @@ def decoder_inputs(call: Callable[..., Any], /, *args: Any, **keywords: Any) -> 
 
 
 class _Planned(NamedTuple):
-    request: Request
-    course: Course
-    prefill: Prefill
-    rows: Rows
-    cache: Any
+    """The decoder's keywords, and what takes the pass in and gives the caller's output."""
+
     keywords: dict[str, Any]
-    return_dict: bool
+    finish: Callable[[Any], Any]
 
 
 def run(stock: Callable[..., Any], decoder: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -70,20 +69,63 @@ def run(stock: Callable[..., Any], decoder: Any, /, *args: Any, **kwargs: Any) -
     if name != NAME:
         check_mca_applies(decoder.tvai_config, name)
         return stock(decoder, *args, **kwargs)
-    planned = _plan(decoder, by_name(decoder, "forward", args, kwargs))
-    return _finish(decoder, planned, stock(decoder, **planned.keywords))
+    inputs = by_name(decoder, "forward", args, kwargs)
+    planned = _plan(decoder, inputs)
+    output = _finish(planned, stock(decoder, **planned.keywords))
+    return output if option(inputs, decoder.config, "return_dict") else output.to_tuple()
 
 
 @torch.compiler.disable
 def _plan(decoder: Any, inputs: dict[str, Any]) -> _Planned:
-    config, family = decoder.tvai_config, family_of(decoder.tvai_config)
-    check_vouched_for(decoder)
+    config = decoder.tvai_config
     if not isinstance(request := inputs.get("tvai"), Request):
         request = Request.of_call(decoder, config, inputs)
     keywords = {name: x for name, x in inputs.items() if name not in OURS}
-    given_cache, given_positions = pop_cache(keywords), keywords.pop("position_ids", None)
-    check_inputs(keywords, decoder, request.model, family.blocks_of(config))
-    like = keywords["inputs_embeds" if keywords.get("input_ids") is None else "input_ids"]
+    cache, blocks = pop_cache(keywords), family_of(config).blocks_of(config)
+    check_inputs(keywords, decoder, request.model, blocks)
+    conditions = conditions_of(decoder, request, _tokens(keywords), blocks)
+    sequence = sequence_of(cache)
+    in_loop = sequence and sequence.loop and sequence.loop.conditions == conditions
+    if sequence is not None and in_loop and agrees_with_mask(sequence, request):
+        return _plan_step(decoder, sequence, keywords, cache)
+    return _plan_prefill(decoder, request, keywords, cache, conditions)
+
+
+@torch.compiler.disable
+def _finish(planned: _Planned, output: Any) -> Any:
+    return planned.finish(output)
+
+
+def _plan_step(decoder: Any, sequence: Sequence, keywords: dict[str, Any], cache: Any) -> _Planned:
+    loop, states, history = sequence.loop, sequence.states, sequence.history
+    assert loop is not None
+    assert history is not None
+    step, ids = loop.steps.next(sequence)
+    if (given := keywords.pop("position_ids", None)) is not None and history.scheme == "raster":
+        ids = given.to(ids.device).expand(*given.shape[:-2], *ids.shape[-2:])
+    rows = Rows.pop(keywords, family_of(decoder.tvai_config).per_token, ids)
+    # The step changes recurrent states in place, so they are lost if it is interrupted.
+    sequence.loop, sequence.states = None, None if states else states
+
+    def finish(output: Any) -> Any:
+        if (old := sequence.checkpoint) is not None:
+            sequence.checkpoint = old.extended(sequence.length, rows, decoder.embed_tokens)
+        sequence.length, sequence.loop, sequence.states = sequence.length + 1, loop, states
+        return _replaced(output, cache, output.last_hidden_state, lambda hidden: hidden)
+
+    return _Planned(_for_pass(keywords, rows, step, None), finish)
+
+
+def _plan_prefill(
+    decoder: Any,
+    request: Request,
+    keywords: dict[str, Any],
+    given_cache: Any,
+    conditions: tuple[Any, ...] | None,
+) -> _Planned:
+    check_vouched_for(decoder)
+    family, like = family_of(decoder.tvai_config), _tokens(keywords)
+    given_positions = keywords.pop("position_ids", None)
     (batch, count), device = like.shape[:2], like.device
 
     anatomy, cache = anatomy_of(decoder), _cache(decoder, given_cache, keywords)
@@ -104,52 +146,66 @@ def _plan(decoder: Any, inputs: dict[str, Any]) -> _Planned:
     rows = rows_to_run(course, new, sequence.checkpoint if sequence else None, decoder)
     prefill = plan_prefill(course, decoder, request, anatomy, sequence, device)
 
-    real = take(course.history.tokens.real, course.row_tokens) if anatomy.recurrent else None
-    return_dict = option(keywords, decoder.config, "return_dict")
+    def finish(output: Any) -> Any:
+        hidden = _commit(decoder, request, course, prefill, rows, output.last_hidden_state)
+        tokens = course.history.tokens
+        if sequence is not None and conditions and course.generated and tokens.real[:, -1].all():
+            position = next_position_ids(course, None).to(device)
+            blocks = family.blocks_of(decoder.tvai_config)
+            sequence.loop = Loop(conditions, Steps(prefill, position, 0, blocks))
+        return _replaced(output, cache, hidden, lambda states: _new_rows(states, course))
+
+    real = None
+    if anatomy.recurrent:
+        real = take(course.history.tokens.real, course.row_tokens).to(device)
+    return _Planned(_for_pass(keywords, rows, prefill, real), finish)
+
+
+def _tokens(keywords: dict[str, Any]) -> Tensor:
+    return keywords["inputs_embeds" if keywords.get("input_ids") is None else "input_ids"]
+
+
+def _for_pass(
+    keywords: dict[str, Any], rows: Rows, own: Pass, real: Tensor | None
+) -> dict[str, Any]:
+    """`real` marks the rows that are not padding, for recurrent layers."""
     keywords.pop("logits_to_keep", None)  # Gemma 4 would drop rows that the plan counts on
-    keywords |= rows.inputs | {
+    return {
+        **keywords,
+        **rows.inputs,
         "position_ids": rows.position_ids,
-        "attention_mask": None if real is None else real.to(device),
-        CACHE: prefill.stand_in,
+        "attention_mask": real,
+        CACHE: own.stand_in,
         "use_cache": False,
         "return_dict": True,
-        "tvai": prefill,
+        "tvai": own,
     }
-    return _Planned(request, course, prefill, rows, cache, keywords, return_dict)
 
 
-@torch.compiler.disable
-def _finish(decoder: Any, planned: _Planned, output: Any) -> Any:
+def _commit(
+    decoder: Any, request: Request, course: Course, prefill: Prefill, rows: Rows, hidden: Tensor
+) -> Tensor:
     """Only now does the sequence take the pass in. Return the rows that the caller asked for."""
-    request, course, prefill, rows, cache, _, return_dict = planned
-    sequence, twins, hidden = prefill.sequence, course.twins, output.last_hidden_state
+    sequence, twins, config = prefill.sequence, course.twins, decoder.tvai_config
     if sequence is not None:
         states = {} if prefill.stand_in is None else prefill.stand_in.states
-        checkpoint = _checkpoint(decoder, planned)
+        checkpoint = _checkpoint(decoder, course, prefill, rows)
         sequence.commit(course.history, checkpoint, states, twins.width if twins else 0)
-    if request.generating is not None and course.ends_prompt:
-        position = rows.take(course.last_rows[:, :1]).position_ids + 1
-        if course.history.scheme != "raster":  # the largest position so far, plus one
-            tokens = course.history.tokens
-            position = tokens.resize(tokens.length + 1).positions()[:, -1:].to(position)
-        assert sequence is not None
-        sequence.prompt_length = sequence.length
-        sequence.paired = isinstance(course.branch, OwnPrompt)
-        request.handover = Handover(prefill, position)
-        hidden = take(hidden, course.last_rows)
-        hidden = _by_branch(hidden) if sequence.paired else hidden
-    else:
-        hidden = _new_rows(hidden, course)
-    output = _replaced(output, cache, hidden, lambda states: _new_rows(states, course))
-    return output if return_dict else output.to_tuple()
+    if request.generating is None or not course.ends_prompt:
+        return _new_rows(hidden, course)
+    assert sequence is not None
+    sequence.prompt_length, sequence.paired = sequence.length, isinstance(course.branch, OwnPrompt)
+    last = course.last_rows
+    position = next_position_ids(course, rows.take(last[:, :1]).position_ids).to(rows.position_ids)
+    steps = Steps(prefill, position, request.generating.budget, family_of(config).blocks_of(config))
+    request.handover = Handover(sequence, steps, prefill.observer)
+    return _by_branch(take(hidden, last)) if sequence.paired else take(hidden, last)
 
 
-def _checkpoint(decoder: Any, planned: _Planned) -> Checkpoint | None:
-    _, course, prefill, rows, *_ = planned
+def _checkpoint(decoder: Any, course: Course, prefill: Prefill, rows: Rows) -> Checkpoint | None:
     assert prefill.sequence is not None
     if course.generated and (old := prefill.sequence.checkpoint) is not None:
-        earlier = old.rows.cut(0, course.past - old.token)
-        return old._replace(rows=earlier.join(rows.map(Tensor.detach), decoder.embed_tokens))
+        return old.extended(course.past, rows.map(Tensor.detach), decoder.embed_tokens)
     if not course.boosts or course.twins is not None:
         return None
     token, stand_in = course.first_changed, prefill.stand_in

@@ -72,53 +72,56 @@ class Pass:
     observer: Observer | None
     stand_in: StandIn | None
 
-    def attend(self, layer: int, group: int, call: Call, route: Route, backend: str) -> Tensor:
-        """`call` has the pass's own rows in q, k and v. Return (B, rows, H, D)."""
-        raise NotImplementedError
-
-    def _stored(self, layer: int, group: int, call: Call, route: Route) -> Call:
-        """The call on the store's whole buffers, which hold the rows' keys or take them in."""
+    def keys(
+        self, layer: int, group: int, new: Fresh, device: torch.device
+    ) -> tuple[Tensor, Tensor, Fresh | None]:
+        """The keys and values to attend to, and those of the rows if they are not yet in them."""
         assert self.sequence is not None
         store, owner = self.sequence.stores[group], self.anatomy.owners[layer]
-        fresh = Fresh(call.k, call.v, route.columns)
         if owner != layer:
-            k, v = (x.to(call.q.device) for x in store.buffers[owner])
-        elif (buffers := store.writable(layer, call.k)) is not None:
-            return call._replace(k=buffers[0], v=buffers[1], fresh=fresh)
-        else:
-            k, v = store.write(layer, *fresh)
-        return call._replace(k=k, v=v)
+            k, v = store.buffers[owner]
+            return k.to(device), v.to(device), None
+        if (buffers := store.writable(layer, new.k)) is not None:
+            return *buffers, new
+        return *store.write(layer, *new), None
+
+    def attend(self, layer: int, group: int, call: Call, backend: str) -> Tensor:
+        raise NotImplementedError
 
 
 @dataclasses.dataclass(frozen=True)
 class Prefill(Pass):
-    """Any pass but `generate`'s decode steps. Its rows are tokens, and then any twins.
+    """Any pass but a step that was planned ahead. Its rows are tokens, and then any twins.
 
     cached: by group, the columns that come before the rows' own.
     """
 
     cached: tuple[int, ...]
 
-    def attend(self, layer: int, group: int, call: Call, route: Route, backend: str) -> Tensor:
-        if self.sequence is not None:
-            stop = self.cached[group] + call.q.shape[2]
-            call = self._stored(layer, group, call, route)
-            call = call._replace(k=call.k[:, :, :stop], v=call.v[:, :, :stop])
+    def keys(
+        self, layer: int, group: int, new: Fresh, device: torch.device
+    ) -> tuple[Tensor, Tensor, Fresh | None]:
+        if self.sequence is None:
+            return new.k, new.v, None
+        k, v, fresh = Pass.keys(self, layer, group, new, device)
+        stop = self.cached[group] + len(new.columns)
+        return k[:, :, :stop], v[:, :, :stop], fresh
+
+    def attend(self, layer: int, group: int, call: Call, backend: str) -> Tensor:
         if self.observer is not None:
             call = call.written()
             self.observer.prefill(layer, group, call, backend)
-        return ops.attend(call, backend).transpose(1, 2)
+        return ops.attend(call, backend)
 
 
 @dataclasses.dataclass(frozen=True)
 class Decode(Pass):
-    """A step of `generate`, planned ahead. It has one row for each branch."""
+    """A step that was planned ahead, on the store's whole buffers. It has a row for each branch."""
 
-    def attend(self, layer: int, group: int, call: Call, route: Route, backend: str) -> Tensor:
-        call = self._stored(layer, group, call, route)
+    def attend(self, layer: int, group: int, call: Call, backend: str) -> Tensor:
         if self.observer is not None:
-            return self.observer.decode(layer, call, backend).transpose(1, 2)
-        return ops.attend(call, backend).transpose(1, 2)
+            return self.observer.decode(layer, call, backend)
+        return ops.attend(call, backend)
 
 
 def attention(
@@ -156,14 +159,15 @@ def attention(
         raise ValueError(f"{NAME} takes the sliding window from the config, not {sliding_window}")
 
     q, k, v = ops.autocast(query, key, value)
-    _, heads, _, dim = q.shape
-    route, (gains, biases) = tvai.routes.on(q.device)[group], tvai.boosts.on(q.device)[layer]
+    (_, heads, _, dim), device = q.shape, q.device
+    (plan, columns), (gains, biases) = tvai.routes.on(device)[group], tvai.boosts.on(device)[layer]
     if gains is not None and gains.ndim == 3 and gains.shape[1] != heads:
         gains, biases = (_own_heads(table, heads, *tvai.head_share) for table in (gains, biases))
     scale = dim**-0.5 if scaling is None else scaling
-    call = Call(q, k, v, route.plan, scale, gains, softcap=softcap, biases=biases)
-    backend = ops.choose_backend(tvai.backend, q.device, dim)
-    return tvai.attend(layer, group, call, route, backend), None
+    backend = ops.choose_backend(tvai.backend, device, dim)
+    k, v, fresh = tvai.keys(layer, group, Fresh(k, v, columns), device)
+    call = Call(q, k, v, plan, scale, gains, softcap=softcap, biases=biases, fresh=fresh)
+    return tvai.attend(layer, group, call, backend).transpose(1, 2), None
 
 
 def _own_heads(table: Tensor | None, heads: int, share: int, shares: int) -> Tensor | None:

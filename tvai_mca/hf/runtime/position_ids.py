@@ -46,3 +46,11 @@ def position_ids(given: Tensor | None, course: Course) -> Tensor:
                 "nor start again at each packed sample"
             )
     return own
+
+
+def next_position_ids(course: Course, last: Tensor | None) -> Tensor:
+    """Those of the token after the pass. `last` is its last token's, unless they are indices."""
+    tokens = course.history.tokens
+    if course.history.scheme != "raster":  # the largest position so far, plus one
+        return tokens.resize(tokens.length + 1).positions()[:, -1:]
+    return (tokens.indices[:, -1:] if last is None else last) + 1

@@ -18,7 +18,9 @@ from tvai_mca.method.settings import Settings
 from tvai_mca.method.tokens import UNKNOWN_ID, Tokens
 
 if TYPE_CHECKING:
-    from tvai_mca.hf.runtime.passes import Prefill
+    from tvai_mca.hf.runtime.observer import Observer
+    from tvai_mca.hf.runtime.sequence import Sequence
+    from tvai_mca.hf.runtime.steps import Steps
 
 # The keywords that we add to a model's own.
 OURS = ("tvai", "image_mask", "boost_from")
@@ -40,10 +42,11 @@ class Generating(NamedTuple):
 
 
 class Handover(NamedTuple):
-    """From the pass that ends a prompt to `generate`, with the first new token's position ids."""
+    """From the pass that ends a prompt to `generate`."""
 
-    prefill: "Prefill"
-    position: Tensor
+    sequence: "Sequence"
+    steps: "Steps"
+    observer: "Observer | None"
 
 
 class Request:

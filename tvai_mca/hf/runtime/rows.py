@@ -49,9 +49,13 @@ class Rows(NamedTuple):
         ids = [self.position_ids, later.position_ids]
         joined = {}
         for name, like in (both[0] | both[1]).items():
-            blanks = (like.new_zeros(*own.shape[-2:], *like.shape[2:]) for own in ids)
-            parts = (own.get(name, blank).to(like) for own, blank in zip(both, blanks, strict=True))
-            joined[name] = torch.cat(list(parts), dim=1)
+            parts = [
+                own[name].to(like)
+                if name in own
+                else like.new_zeros(*at.shape[-2:], *like.shape[2:])
+                for own, at in zip(both, ids, strict=True)
+            ]
+            joined[name] = torch.cat(parts, dim=1)
         if axes := [len(own) for own in ids if own.ndim == 3]:  # a leading extra one serves masks
             ids = [own.expand(axes[0], -1, -1) if own.ndim == 2 else own for own in ids]
             ids = [own[-min(axes) :] for own in ids]

@@ -1,6 +1,7 @@
 """Everything that a batch of sequences keeps from one forward pass to the next."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +13,9 @@ from tvai_mca.hf.runtime.recurrent import States
 from tvai_mca.hf.runtime.rows import Rows, pair
 from tvai_mca.hf.runtime.store import Store
 from tvai_mca.method.tokens import Tokens
+
+if TYPE_CHECKING:
+    from tvai_mca.hf.runtime.loop import Loop
 
 
 class Checkpoint(NamedTuple):
@@ -25,6 +29,10 @@ class Checkpoint(NamedTuple):
     rows: Rows
     states: States
 
+    def extended(self, length: int, rows: Rows, embed: Callable[[Tensor], Tensor]) -> "Checkpoint":
+        """With the rows of the tokens that were generated after the first `length`."""
+        return self._replace(rows=self.rows.cut(0, length - self.token).join(rows, embed))
+
 
 class Sequence:
     """`length` counts the stored tokens.
@@ -33,6 +41,7 @@ class Sequence:
     torn: whether a pass was interrupted as it ran tokens again.
     prompt_length: set while `generate` decodes.
     paired: whether it then has an entry of a second branch before each of the user's.
+    loop: set while the user's own loop decodes.
     """
 
     def __init__(self, anatomy: Anatomy, static_length: int = 0) -> None:
@@ -47,6 +56,7 @@ class Sequence:
         self.states: States | None = {i: recurrent.new_state() for i in self.anatomy.recurrent}
         self.prompt_length: int | None = None
         self.paired = False
+        self.loop: Loop | None = None
         for store in self.stores:
             store.clear()
 
@@ -59,7 +69,7 @@ class Sequence:
 
         The second branch will add `twins` rows, and `ahead` tokens may be generated.
         """
-        states = self.states
+        states, self.loop = self.states, None
         if first < self.length and self.checkpoint is not None:
             states = self.checkpoint.states
         if states is None:
@@ -126,12 +136,14 @@ class Sequence:
             self.reset()
         elif length < self.length:
             self.length, self.states = length, None if self.anatomy.recurrent else {}
+            self.loop = None
             if (old := self.checkpoint) is not None and length <= old.token:
                 self.states = old.states if length == old.token else self.states
                 self.checkpoint, self.torn = None, False
 
     def select(self, entries: Tensor) -> None:
         """Keep these batch entries. The beams of `generate` differ only in what they generated."""
+        self.loop = None
         if self.paired:
             entries = _both(entries)
         if self.states:
