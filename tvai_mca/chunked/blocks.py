@@ -1,5 +1,6 @@
 """Cutting one batch entry's rows into blocks, each with the slots that it can see."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
@@ -8,14 +9,34 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tvai_mca.plan import BOOSTED, START, STOP, in_branch
-
-# From 192 rows on, PyTorch's CPU kernel uses wider matrix products.
-_MASKED_ROWS = 192
-# Scores that are written out should stay in a CPU's cache. A GPU wants fewer, larger calls.
-_CPU_DENSE_ROWS, _GPU_DENSE_ROWS = 32, 192
+from tvai_mca.plan import PLANES, in_branch
 
 Kind = Literal["causal", "masked", "dense", "boosted"]
+
+
+class Sizes(NamedTuple):
+    """How many rows a block has.
+
+    causal: at least this many, or it is cut into masked blocks.
+    near, masked: a masked block whose rows see fewer than `_NEAR` slots, and any other.
+    """
+
+    causal: int
+    near: int
+    masked: int
+    dense: int
+
+
+# PyTorch's CPU kernel computes every score that a mask hides, and in a causal square up to 512 too
+# many in each row, so small blocks save work. From 192 rows on, its products are a little faster.
+# Scores that are written out should stay in its cache.
+CPU = Sizes(causal=1536, near=64, masked=192, dense=32)
+# A GPU, or a CPU with more threads than a small block can employ, wants fewer and larger calls.
+MANY_THREADS = Sizes(causal=1, near=192, masked=192, dense=32)
+GPU = Sizes(causal=1, near=192, masked=192, dense=192)
+_NEAR = 1024
+# A plan's first masks are built once, up to this many elements in all. The rest are built on use.
+_KEPT_MASKS = 2**20
 
 
 class Block(NamedTuple):
@@ -31,57 +52,71 @@ class Block(NamedTuple):
     start: np.ndarray
     stop: np.ndarray
     fork: int
+    kept_mask: Tensor | None = None
 
     @property
     def written_out(self) -> bool:
         return self.kind in ("dense", "boosted")
 
-    def mask(self, like: Tensor) -> Tensor | None:
-        """The additive (rows, slots) mask, or None if the block needs none."""
+    def mask(self, device: torch.device) -> Tensor | None:
+        """The additive float32 mask, (rows, slots), or None if the block needs none."""
+        if self.kind == "causal" or self.kept_mask is not None:
+            return self.kept_mask
         first, last = self.slots.start, self.slots.stop
         full_start, full_stop = int(self.start.max()), int(self.stop.min())
         if last > self.fork + 1:
             full_stop = max(first, min(full_stop, self.fork))
-        if self.kind == "causal" or (full_start, full_stop) == (first, last):
+        if (full_start, full_stop) == (first, last):
             return None
-        mask = like.new_zeros(len(self.start), last - first)
+        mask = torch.zeros(len(self.start), last - first, dtype=torch.float32, device=device)
         for low, high in ((first, full_start), (full_stop, last)):
             slots = np.arange(low, high, dtype=self.start.dtype)
             hidden = (slots < self.start[:, None]) | (slots >= self.stop[:, None])
             if high > self.fork:
                 hidden |= ~in_branch(slots, self.stop[:, None], self.fork)
             edge = mask[:, low - first : high - first]
-            edge.masked_fill_(torch.from_numpy(hidden).to(like.device), -torch.inf)
+            edge.masked_fill_(torch.from_numpy(hidden).to(device), -torch.inf)
         return mask
 
 
-def blocks(planes: np.ndarray, fork: int, boost: bool, fused: bool, cpu: bool) -> Iterator[Block]:
-    """Cover the rows of `planes`, (PLANES, Lq), that see any key.
+@functools.lru_cache(maxsize=4)
+def blocks(
+    rows: bytes, fork: int, boost: bool, fused: bool, sizes: Sizes, device: torch.device
+) -> tuple[Block, ...]:
+    """Cover the rows that see any key. A model's layers share the result.
 
-    `fused` says whether a fused kernel can take the rows that are not boosted.
+    `rows` is one entry of `Plan.rows`. `fused` says whether a fused kernel can take the rows that
+    are not boosted.
     """
-    start, stop = planes[START], planes[STOP]
-    dense_rows = _CPU_DENSE_ROWS if cpu else _GPU_DENSE_ROWS
-    kinds = (start < stop) * (1 + boost * planes[BOOSTED])  # 0: blind, 1: plain, 2: boosted
+    start, stop, boosted = np.frombuffer(rows, np.int32).reshape(PLANES, -1)
+    found, room = [], _KEPT_MASKS
+    for kind, own in _cut(start, stop, boost * boosted, fork, fused, sizes):
+        slots = slice(int(start[own].min()), int(stop[own].max()))
+        block = Block(kind, own, slots, start[own], stop[own], fork)
+        room -= (own.stop - own.start) * (slots.stop - slots.start)
+        found.append(block._replace(kept_mask=block.mask(device)) if room >= 0 else block)
+    return tuple(found)
 
-    def block(kind: Kind, first: int, last: int) -> Block:
-        rows = slice(first, last)
-        slots = slice(int(start[rows].min()), int(stop[rows].max()))
-        return Block(kind, rows, slots, start[rows], stop[rows], fork)
 
+def _cut(
+    start: np.ndarray, stop: np.ndarray, boosted: np.ndarray, fork: int, fused: bool, sizes: Sizes
+) -> Iterator[tuple[Kind, slice]]:
+    kinds = (start < stop) * (1 + boosted)  # 0: blind, 1: plain, 2: boosted
     changes = (np.flatnonzero(np.diff(kinds)) + 1).tolist()
     for first, last in itertools.pairwise([0, *changes, len(kinds)]):
         if kinds[first] == 2 or (kinds[first] == 1 and not fused):
             kind: Kind = "boosted" if kinds[first] == 2 else "dense"
-            for row in range(first, last, dense_rows):
-                yield block(kind, row, min(row + dense_rows, last))
+            for row in range(first, last, sizes.dense):
+                yield kind, slice(row, min(row + sizes.dense, last))
         elif kinds[first] == 1:
             steps = start[first] + np.arange(1, last - first + 1)
             on_stairs = (start[first:last] == start[first]) & (stop[first:last] == steps)
             on_stairs &= steps <= fork + 1
             n_causal = int(np.argmin(np.append(on_stairs, False)))
-            if n_causal >= min(_MASKED_ROWS, last - first):
-                yield block("causal", first, first + n_causal)
+            if n_causal >= max(sizes.causal, min(sizes.masked, last - first)):
+                yield "causal", slice(first, first + n_causal)
                 first += n_causal
-            for row in range(first, last, _MASKED_ROWS):
-                yield block("masked", row, min(row + _MASKED_ROWS, last))
+            while first < last:
+                count = sizes.near if stop[first] - start[first] < _NEAR else sizes.masked
+                yield "masked", slice(first, min(first + count, last))
+                first += count

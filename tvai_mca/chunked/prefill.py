@@ -9,14 +9,15 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from tvai_mca.chunked import dense
-from tvai_mca.chunked.blocks import Block, blocks
+from tvai_mca.chunked.blocks import CPU, GPU, MANY_THREADS, Block, blocks
 from tvai_mca.chunked.pieces import Piece, pieces, rotated_inputs
 from tvai_mca.chunked.products import widen
 from tvai_mca.chunked.segments import Labels
 from tvai_mca.plan import MAX_KEYS, Backward, Call, by_head
 
-# The elements of q in one piece, whose sorted copies and results are held at once.
-_PIECE = 2**22
+# The elements of q in one piece, whose sorted copies and results are held at once: on a GPU, and
+# for each of a CPU's threads, in whose cache they should stay.
+_GPU_PIECE, _PIECE = 2**22, 2**19
 # Past this, the fused backward pass turns the rounding of its log-sum-exp into overflow.
 _LARGEST_LSE = 2**10
 
@@ -29,7 +30,7 @@ class _Work(NamedTuple):
     """A piece, with the blocks and the orders that its batch entries share."""
 
     piece: Piece
-    blocks: list[Block]
+    blocks: tuple[Block, ...]
     query_order: Tensor | None  # int64 (Lq,)
     key_order: Tensor | None  # int64 (Lk,)
 
@@ -41,35 +42,45 @@ def forward(call: Call, lse: Tensor | None, fused: bool = True) -> Tensor:
         lse.zero_()
     for piece, work, query_order, key_order in _schedule(call, fused):
         q, k, v = rotated_inputs(call, piece)
-        q, k, v = _sort(q, query_order), _sort(k, key_order), _sort(v, key_order)
+        q, k, v = _sort(q, query_order), _sort_keys(k, key_order), _sort_keys(v, key_order)
         if not q.is_cpu:  # on some GPUs, SDPA meets grouped heads by writing the scores out
             k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
         target = piece.of_queries(out)
-        if sum(len(block.start) for block in work) < q.shape[2]:
-            target.zero_()
+        _zero_blind_rows(target, work)
         wide = [widen(x) for x in (k, v)] if any(b.written_out for b in work) else []
         for block in work:
-            own_q, causal = q[:, :, block.rows], block.kind == "causal"
-            own_k, own_v = k[:, :, block.slots], v[:, :, block.slots]
+            own_q = q[:, :, block.rows]
             own_lse = None if lse is None else piece.of_queries(lse)[:, :, block.rows]
             if block.written_out:
-                scoring = _scoring(call, piece, block, wide[0])
+                scoring = _scoring(call, piece, block)
                 result, _ = dense.forward(own_q, wide[0], wide[1], block.slots, scoring, own_lse)
-            elif own_lse is not None and q.is_cpu:
-                result, own_lse[:] = _flash(
-                    own_q, own_k, own_v, is_causal=causal, attn_mask=block.mask(q), scale=call.scale
-                )
             else:
-                result = scaled_dot_product_attention(
-                    own_q, own_k, own_v, block.mask(q), 0, causal, scale=call.scale, enable_gqa=True
-                )
+                own_k, own_v = k[:, :, block.slots], v[:, :, block.slots]
+                result = _fused(own_q, own_k, own_v, block, call.scale, own_lse)
             _unsort(target, result, query_order, block.rows)
     return out
 
 
+def _fused(
+    q: Tensor, k: Tensor, v: Tensor, block: Block, scale: float, lse: Tensor | None
+) -> Tensor:
+    mask, causal = _fused_mask(block, q), block.kind == "causal"
+    if lse is None or not q.is_cpu:
+        return scaled_dot_product_attention(q, k, v, mask, 0, causal, scale=scale, enable_gqa=True)
+    result, lse[:] = _flash(q, k, v, is_causal=causal, attn_mask=mask, scale=scale)
+    return result
+
+
+def _fused_mask(block: Block, q: Tensor) -> Tensor | None:
+    """The CPU kernel reads the mask in the dtype of its sums, and a GPU's in that of q."""
+    if (mask := block.mask(q.device)) is None or (q.is_cpu and q.itemsize <= 4):
+        return mask
+    return mask.to(q.dtype)
+
+
 def backward(call: Call, given: Backward) -> list[Tensor]:
     q, k, v, lse = call.q, call.k, call.v, given.saved
-    d_inputs = [torch.zeros_like(q), torch.empty_like(k), torch.empty_like(v)]
+    d_inputs = [torch.empty_like(x) for x in (q, k, v)]
     d_tables = lse.new_zeros(*q.shape[:2], 2, k.shape[2]) if given.to_tables else None  # by slot
     fused = q.is_cpu and given.d_lse is None and bool(lse.abs().max() < _LARGEST_LSE)
     for work in _schedule(call, fused):
@@ -88,16 +99,22 @@ def _backward(
     (piece, _, query_order, key_order), wide = work, given.saved.dtype
     # In float32, because the CPU kernel would sum 16-bit gradients in 16 bits.
     q, k, v = rotated_inputs(call, piece, wide)
-    q, k, v = _sort(q, query_order), _sort(k, key_order), _sort(v, key_order)
+    q, k, v = _sort(q, query_order), _sort_keys(k, key_order), _sort_keys(v, key_order)
     out, d_out = (
         _sort(piece.of_queries(x), query_order).to(wide) for x in (given.out, given.d_out)
     )
+    # The CPU kernel gives each key head to one thread. If they are too few, each head gets a copy.
+    kv_heads, copies, threads = k.shape[0] * k.shape[1], 1, torch.get_num_threads()
+    if q.is_cpu and given.to_inputs and kv_heads % threads and kv_heads < 2 * threads:
+        copies = q.shape[1] // k.shape[1]
+        k, v = (x.repeat_interleave(copies, dim=1) for x in (k, v))
     # Rounding after RoPE would move some scores across zero, where the boost's slope jumps. But the
     # fused kernel needs q and k as the forward pass had them, to fit its log-sum-exp.
     unrounded = q, k
     if call.cos is not None:
         q, k = (x.to(call.q.dtype).to(wide) for x in unrounded)
-    dk, dv = torch.zeros_like(k), torch.zeros_like(v)
+    dq, dk, dv = piece.of_queries(d_inputs[0]), torch.zeros_like(k), torch.zeros_like(v)
+    _zero_blind_rows(dq, work.blocks)
     for block in work.blocks:
         rows, slots, boosted = block.rows, block.slots, block.kind == "boosted"
         if not (boosted or given.to_inputs):
@@ -107,7 +124,7 @@ def _backward(
         if block.written_out:
             d_lse = None if given.d_lse is None else piece.of_queries(given.d_lse)[:, :, rows]
             own = None if d_tables is None else piece.of_queries(d_tables)[..., slots]
-            scoring = _scoring(call, piece, block, k)
+            scoring = _scoring(call, piece, block)
             parts = dense.backward(
                 *inputs, scoring, d_lse, own if boosted else None, given.to_inputs
             )
@@ -115,15 +132,16 @@ def _backward(
             saved = out[:, :, rows], piece.of_queries(given.saved)[:, :, rows]
             causal = block.kind == "causal"
             parts = _flash_backward(
-                *inputs, *saved, 0.0, causal, attn_mask=block.mask(q), scale=call.scale
+                *inputs, *saved, 0.0, causal, attn_mask=_fused_mask(block, q), scale=call.scale
             )
         if given.to_inputs:
-            _unsort(piece.of_queries(d_inputs[0]), parts[0], query_order, rows)
+            _unsort(dq, parts[0], query_order, rows)
             dk[:, :, slots].add_(parts[1])
             dv[:, :, slots].add_(parts[2])
     if given.to_inputs:
-        _unsort(piece.of_keys(d_inputs[1]), dk, key_order, slice(None))
-        _unsort(piece.of_keys(d_inputs[2]), dv, key_order, slice(None))
+        for target, x in zip(d_inputs[1:], (dk, dv), strict=True):
+            summed = x if copies == 1 else x.unflatten(1, (-1, copies)).sum(dim=2)
+            _unsort(piece.of_keys(target), summed, key_order, slice(None))
 
 
 def _schedule(call: Call, fused: bool) -> Iterator[_Work]:
@@ -131,36 +149,51 @@ def _schedule(call: Call, fused: bool) -> Iterator[_Work]:
     plan, (batch, heads, n_queries, dim) = call.plan, call.q.shape
     _, kv_heads, n_keys, _ = call.k.shape
     tables = [t.cpu().numpy() for t in (*plan[:3], plan.forks) if t is not None]
-    limit = _PIECE // (max(heads // kv_heads * n_queries, n_keys) * dim)
+    size, threads = max(heads // kv_heads * n_queries, n_keys) * dim, torch.get_num_threads()
+    limit = threads * max(1, _PIECE // size) if call.q.is_cpu else _GPU_PIECE // size
     boost, fused = call.n_segments > 0, fused and call.softcap is None
-    for _, run in itertools.groupby(range(batch), lambda b: [t[b].tobytes() for t in tables]):
+    for (rows, *_), run in itertools.groupby(
+        range(batch), lambda b: [t[b].tobytes() for t in tables]
+    ):
         first, *rest = run
         fork = MAX_KEYS if plan.forks is None else int(tables[-1][first])
-        work = list(blocks(tables[0][first], fork, boost, fused, call.q.is_cpu))
+        sizes = CPU if (1 + len(rest)) * heads >= 2 * threads else MANY_THREADS
+        work = blocks(rows, fork, boost, fused, sizes if call.q.is_cpu else GPU, call.q.device)
         query_order = None if plan.query_order is None else plan.query_order[first].long()
         key_order = None if plan.key_order is None else plan.key_order[first, :n_keys].long()
         for piece in pieces(call, range(first, first + 1 + len(rest)), limit):
             yield _Work(piece, work, query_order, key_order)
 
 
-def _scoring(call: Call, piece: Piece, block: Block, like: Tensor) -> dense.Scoring:
+def _scoring(call: Call, piece: Piece, block: Block) -> dense.Scoring:
     gain = bias = None
     if block.kind == "boosted" and call.plan.labels is not None:
         labels = Labels(call.plan.labels[piece.batch, None, None, block.slots])
         tables = (None if table is None else by_head(table) for table in (call.gains, call.biases))
         gain, bias = (None if x is None else labels.spread(x) for x in piece.of_scores(*tables))
-    return dense.Scoring(call.scale, call.softcap, gain, bias, block.mask(like))
+    return dense.Scoring(call.scale, call.softcap, gain, bias, block.mask(call.q.device))
+
+
+def _zero_blind_rows(target: Tensor, work: tuple[Block, ...]) -> None:
+    if sum(len(block.start) for block in work) < target.shape[2]:
+        target.zero_()
 
 
 def _sort(x: Tensor, order: Tensor | None) -> Tensor:
     """The tokens of `x` in `order`, with the unit last stride that the fused kernels assume."""
     if order is not None:
-        x = x.index_select(2, order)
+        return x.transpose(1, 2).index_select(1, order).transpose(1, 2)
     return x if x.stride(3) == 1 else x.clone(memory_format=torch.contiguous_format)
+
+
+def _sort_keys(x: Tensor, order: Tensor | None) -> Tensor:
+    """Every block reads the keys again, so a CPU gains by having a piece's close together."""
+    strided = order is None and x.is_cpu and x.stride(2) != x.shape[3]
+    return _sort(x.contiguous() if strided else x, order)
 
 
 def _unsort(target: Tensor, x: Tensor, order: Tensor | None, rows: slice) -> None:
     if order is None:
         target[:, :, rows] = x
     else:
-        target[:, :, order[rows]] = x.to(target.dtype)
+        target.index_copy_(2, order[rows], x.to(target.dtype))
