@@ -36,7 +36,7 @@ MANY_THREADS = Sizes(causal=1, near=192, masked=192, dense=32)
 GPU = Sizes(causal=1, near=192, masked=192, dense=192)
 _NEAR = 1024
 # A plan's first masks are built once, up to this many elements in all. The rest are built on use.
-_KEPT_MASKS = 2**20
+_KEPT_MASKS = 2**19
 
 
 class Block(NamedTuple):
@@ -79,7 +79,7 @@ class Block(NamedTuple):
         return mask
 
 
-@functools.lru_cache(maxsize=4)
+@functools.lru_cache(maxsize=16)
 def blocks(
     rows: bytes, fork: int, boost: bool, fused: bool, sizes: Sizes, device: torch.device
 ) -> tuple[Block, ...]:

@@ -12,9 +12,11 @@ import torch
 from torch import Tensor
 
 from tvai_mca.chunked.segments import Labels
-from tvai_mca.plan import MAX_KEYS, Plan, in_branch
+from tvai_mca.plan import MAX_KEYS, START, STOP, Plan, in_branch
 
 _WIDTH_UNIT = 64
+
+_Row = tuple[int, int, int, int]  # the planes of `Plan.rows`, and the fork
 
 
 class Columns(NamedTuple):
@@ -51,37 +53,42 @@ def _read(plan: Plan) -> Columns:
     """This runs at every step, on so few numbers that Python beats calls to PyTorch."""
     entries = plan.rows_by_query().tolist()
     forks = [MAX_KEYS] * len(entries) if plan.forks is None else plan.forks.tolist()
-    last = max(1, *[max(stops) for _, stops, _ in entries])
-    first = min(last - 1, *[min(starts) for starts, _, _ in entries])
-    width, order, labels = last, None, None
+    rows = [
+        (start, stop, boosted, fork)
+        for planes, fork in zip(entries, forks, strict=True)
+        for start, stop, boosted in zip(*planes, strict=True)
+    ]
+    last = max(1, max(row[STOP] for row in rows))
     if plan.key_order is None:
-        width += -last % _WIDTH_UNIT
+        first, order = min(last - 1, min(rows)[START]), None
+        width = last + -last % _WIDTH_UNIT
         width = width if plan.labels is None else min(width, plan.labels.shape[1])
+        rows = [_stretched(row, first, last, width) for row in rows]
     else:
-        keys = plan.key_order.numpy(force=True)
+        keys = plan.key_order.int().cpu().numpy()
         first, last = 0, int(keys[:, :last].max()) + 1
         width, order = keys.shape[1], keys.tobytes()
-    rows = []
-    for planes, fork in zip(entries, forks, strict=True):
-        for start, stop, boosted in zip(*planes, strict=True):
-            # A row that reaches an end of the keys is taken on to that end of the width.
-            if order is None and start < stop:
-                start = 0 if start == first else start
-                if stop + (stop >= fork) >= last:
-                    stop = width + (fork < last) * (stop - width) % 2
-            rows.append((start, stop, boosted, fork))
-    if plan.labels is not None:
-        labels = plan.labels.int().numpy(force=True)[:, :width].tobytes()
-    mask, *others = _tensors(len(entries), width, tuple(rows), order, labels, plan.rows.device)
-    mask = None if mask is None else mask.narrow(3, first, last - first)
-    return Columns(slice(first, last), width, mask, *others)
+    labels = None if plan.labels is None else plan.labels.int().cpu().numpy()[:, :width].tobytes()
+    tensors = _tensors(len(entries), width, tuple(rows), order, labels, plan.rows.device)
+    mask = None if tensors[0] is None else tensors[0].narrow(3, first, last - first)
+    return Columns(slice(first, last), width, mask, *tensors[1:])
+
+
+def _stretched(row: _Row, first: int, last: int, width: int) -> _Row:
+    """A row that sees the same from `first` to `last`, and stays the same from step to step."""
+    start, stop, boosted, fork = row
+    if start >= stop:
+        return row
+    if stop == last or fork <= stop == last - 1:  # in which case the last key is the other branch's
+        stop = width if last <= fork else width + (width - stop) % 2
+    return 0 if start == first else start, stop, boosted, fork
 
 
 @functools.lru_cache(maxsize=4)
 def _tensors(
     batch: int,
     width: int,
-    rows: tuple[tuple[int, int, int, int], ...],
+    rows: tuple[_Row, ...],
     key_order: bytes | None,
     labels: bytes | None,
     device: torch.device,

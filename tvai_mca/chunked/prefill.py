@@ -103,10 +103,7 @@ def _backward(
     out, d_out = (
         _sort(piece.of_queries(x), query_order).to(wide) for x in (given.out, given.d_out)
     )
-    # The CPU kernel gives each key head to one thread. If they are too few, each head gets a copy.
-    kv_heads, copies, threads = k.shape[0] * k.shape[1], 1, torch.get_num_threads()
-    if q.is_cpu and given.to_inputs and kv_heads % threads and kv_heads < 2 * threads:
-        copies = q.shape[1] // k.shape[1]
+    if (copies := _copies(q, k) if given.to_inputs else 1) > 1:
         k, v = (x.repeat_interleave(copies, dim=1) for x in (k, v))
     # Rounding after RoPE would move some scores across zero, where the boost's slope jumps. But the
     # fused kernel needs q and k as the forward pass had them, to fit its log-sum-exp.
@@ -144,17 +141,23 @@ def _backward(
             _unsort(piece.of_keys(target), summed, key_order, slice(None))
 
 
+def _copies(q: Tensor, k: Tensor) -> int:
+    """The CPU's backward kernel gives each key head to one thread, so too few are repeated."""
+    tasks, threads = k.shape[0] * k.shape[1], torch.get_num_threads()
+    idle = q.is_cpu and tasks < 2 * threads and tasks % threads > 0
+    return q.shape[1] // k.shape[1] if idle else 1
+
+
 def _schedule(call: Call, fused: bool) -> Iterator[_Work]:
     """Batch entries with the same plan go together."""
     plan, (batch, heads, n_queries, dim) = call.plan, call.q.shape
     _, kv_heads, n_keys, _ = call.k.shape
-    tables = [t.cpu().numpy() for t in (*plan[:3], plan.forks) if t is not None]
+    tables = [t.int().numpy(force=True) for t in (*plan[:3], plan.forks) if t is not None]
     size, threads = max(heads // kv_heads * n_queries, n_keys) * dim, torch.get_num_threads()
     limit = threads * max(1, _PIECE // size) if call.q.is_cpu else _GPU_PIECE // size
     boost, fused = call.n_segments > 0, fused and call.softcap is None
-    for (rows, *_), run in itertools.groupby(
-        range(batch), lambda b: [t[b].tobytes() for t in tables]
-    ):
+    runs = itertools.groupby(range(batch), lambda b: [t[b].tobytes() for t in tables])
+    for (rows, *_), run in runs:
         first, *rest = run
         fork = MAX_KEYS if plan.forks is None else int(tables[-1][first])
         sizes = CPU if (1 + len(rest)) * heads >= 2 * threads else MANY_THREADS

@@ -1,16 +1,25 @@
-"""What the PyTorch backend keeps from one decode step to the next, and its ways to read a cache."""
+"""The PyTorch backend's own paths: what it keeps between calls, and how it cuts and reads them."""
 
 import pytest
 import torch
 
 import tvai_mca
 from tests.support.devices import DEVICE, each_dtype
-from tests.support.parity import assert_parity, learned, make_qkv, randn, tensor, two_segments
-from tvai_mca import ops
-from tvai_mca.chunked import decode
+from tests.support.parity import (
+    assert_parity,
+    image_positions,
+    learned,
+    make_qkv,
+    randn,
+    tensor,
+    two_segments,
+)
+from tvai_mca import gathered, ops
+from tvai_mca.chunked import blocks, decode, prefill
 from tvai_mca.plan import Call, Fork, Keys, Window, spread
 from tvai_mca.reference import dense_attention
 from tvai_mca.testing import assert_close
+from tvai_mca.testing.problems import Problem, Shape
 
 
 @pytest.mark.parametrize("window", [None, Window(9), Window(62)], ids=str)
@@ -83,3 +92,34 @@ def test_a_long_cache_in_any_layout(monkeypatch, dtype, heads, in_pieces):
 def test_rounding_does_not_pile_up_over_many_keys(n_keys):
     q, k, v = make_qkv(1, n_keys, heads=(1, 1), dim=16)
     assert_parity("torch", q / 4, k, v + 3, *two_segments(n_keys))
+
+
+@pytest.mark.parametrize("threads", [1, 2, 8])
+@pytest.mark.parametrize("scheme", ["raster", "manhattan"])
+def test_a_prefill_is_right_however_it_is_cut(monkeypatch, threads, scheme):
+    """The sizes are scaled down, so that this prompt has blocks of every kind."""
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    monkeypatch.setattr(prefill, "CPU", blocks.Sizes(causal=20, near=5, masked=12, dense=3))
+    monkeypatch.setattr(prefill, "_PIECE", 1)
+    monkeypatch.setattr(prefill, "blocks", blocks.blocks.__wrapped__)
+    monkeypatch.setattr(blocks, "_NEAR", 40)
+    monkeypatch.setattr(blocks, "_KEPT_MASKS", 1200)
+    positions = image_positions(25, (7, 7), 16, scheme=scheme)
+    key_mask = torch.arange(90, device=DEVICE) >= tensor([[0], [9]])
+    fields = {"positions": positions, "key_mask": key_mask, "boost_from": tensor([83])}
+    layout, _ = two_segments(90, 2, **fields)
+    qkv = make_qkv(90, 90, batch=2, heads=(6, 3))
+    assert_parity("torch", *qkv, layout, **learned(1, 6, 2), grad=True)
+
+
+@pytest.mark.parametrize("spare", [0, 3], ids=["lines", "odd-strides"])
+def test_paged_steps_gathered_a_few_at_a_time(monkeypatch, spare):
+    def on_other_strides(call, out, attend):
+        k, v = (torch.cat([x, x[..., :spare]], dim=3)[..., :16] for x in (call.k, call.v))
+        gathered.attend_gathered(call._replace(k=k, v=v), out, attend)
+
+    monkeypatch.setattr(ops, "attend_gathered", on_other_strides)
+    monkeypatch.setattr(gathered, "_PART", 2 * 2 * 60 * 16)
+    features = "tables", "padding", "pages"
+    problem = Problem("twin", features, Shape(5, 4, 2, 16, 40), torch.device(DEVICE), torch.float32)
+    assert all(parity.passed for parity in problem.check("torch"))
