@@ -103,7 +103,9 @@ def _backward(
     out, d_out = (
         _sort(piece.of_queries(x), query_order).to(wide) for x in (given.out, given.d_out)
     )
-    if (copies := _copies(q, k) if given.to_inputs else 1) > 1:
+    # The CPU kernel gives each key head to one thread. Where some would idle, repeat the heads.
+    idle = q.is_cpu and given.to_inputs and 1 < k.shape[0] * k.shape[1] < torch.get_num_threads()
+    if (copies := q.shape[1] // k.shape[1] if idle else 1) > 1:
         k, v = (x.repeat_interleave(copies, dim=1) for x in (k, v))
     # Rounding after RoPE would move some scores across zero, where the boost's slope jumps. But the
     # fused kernel needs q and k as the forward pass had them, to fit its log-sum-exp.
@@ -139,13 +141,6 @@ def _backward(
         for target, x in zip(d_inputs[1:], (dk, dv), strict=True):
             summed = x if copies == 1 else x.unflatten(1, (-1, copies)).sum(dim=2)
             _unsort(piece.of_keys(target), summed, key_order, slice(None))
-
-
-def _copies(q: Tensor, k: Tensor) -> int:
-    """The CPU's backward kernel gives each key head to one thread, so too few are repeated."""
-    tasks, threads = k.shape[0] * k.shape[1], torch.get_num_threads()
-    idle = q.is_cpu and tasks < 2 * threads and tasks % threads > 0
-    return q.shape[1] // k.shape[1] if idle else 1
 
 
 def _schedule(call: Call, fused: bool) -> Iterator[_Work]:
