@@ -2,13 +2,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint benchmark gpu-report
+.PHONY: demo test test-vllm lint benchmark gpu-report
 
 demo: .venv/cli
 	$(BIN)/tvai-mca describe --preset smolvlm-256m $(ARGS)
 
 test: .venv/test
 	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+test-vllm: .venv-vllm/ready
+	.venv-vllm/bin/python -m pytest -n 2 --dist=loadfile --confcutdir=tests/vllm tests/vllm $(ARGS)
 
 lint: .venv/test .venv/lint
 	$(BIN)/ruff check .
@@ -24,6 +27,10 @@ gpu-report:
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
+
+.venv-vllm/ready: .venv/test tests/vllm/install.sh
+	tests/vllm/install.sh $(@D)
+	touch $@
 
 # A stamp for each installed extra.
 .venv/cli .venv/test .venv/lint: pyproject.toml | $(BIN)/python

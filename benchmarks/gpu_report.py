@@ -32,11 +32,13 @@ SHARES = {
     "twin": 6,
     "prefill": 5,
     "mca": 6,
+    "serving": 6,
     "decode": 3,
     "training": 3,
 }
 # Starting Python and writing the report take about this long, and a stage needs at least as much.
 _OVERHEAD_SECONDS = 10
+_SERVING = "serving.md"
 
 
 class Stage(NamedTuple):
@@ -54,6 +56,15 @@ def stages(folder: Path, gpu: bool, quick: bool) -> dict[str, Stage]:
     if importlib.util.find_spec("xdist") is not None:  # they spend most of their time compiling
         tests += ["-n", str(min(12, os.cpu_count() or 1))]
     commands = {"tests": tests, "tuning": [*bench, "--tune", *["--quick"] * (not gpu)]}
+    with_vllm = ROOT / ".venv-vllm/bin/python"
+    python = str(with_vllm) if gpu and with_vllm.exists() else sys.executable
+    commands["serving"] = [
+        python,
+        "-m",
+        "tvai_mca.benchmarks.serving",
+        "--output",
+        str(folder / _SERVING),
+    ]
     # The winners stay in the folder, so that they travel with it.
     environment = {"HF_HUB_OFFLINE": "1", "TVAI_MCA_CACHE": str(folder)}
     interpreted = environment | {"TRITON_INTERPRET": "1"}
@@ -133,6 +144,8 @@ def page(folder: Path, machine: str, states: dict[str, str]) -> str:
         parts += ["## Tuning", report.table([("entry", "winner"), *rows])]
     for device, suites in report.load(folder).items():
         parts += report.sections(suites, report.path(Path(), device, "png").name)
+    if (folder / _SERVING).exists():
+        parts += ["## Serving", (folder / _SERVING).read_text(encoding="utf-8").strip()]
     return "\n\n".join(parts) + "\n"
 
 

@@ -21,6 +21,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
+collect_ignore = ["vllm"]  # for `make test-vllm`
 pytest_plugins = ["tests.support.commands"]
 
 

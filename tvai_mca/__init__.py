@@ -1,6 +1,6 @@
 """Fused attention with the TVAI boost and the MCA mask."""
 
-from tvai_mca import eval, lens
+from tvai_mca import eval, lens, vllm
 from tvai_mca.hf.config import configure
 from tvai_mca.hf.models.families import Blocks, Family, register_family
 from tvai_mca.interface import attention
@@ -22,4 +22,5 @@ __all__ = [
     "grid_positions",
     "lens",
     "register_family",
+    "vllm",
 ]

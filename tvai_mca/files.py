@@ -1,6 +1,7 @@
 """What every file that we write has in common."""
 
 import contextlib
+import hashlib
 import importlib.metadata
 import json
 import os
@@ -45,3 +46,12 @@ def versions() -> dict[str, str]:
     """Our version, which a clone has even if it is not installed, and those of what we run on."""
     found = (next(iter(importlib.metadata.distributions(name=name)), None) for name in _PACKAGES)
     return {"tvai-mca": tvai_mca.__version__} | {p.name: p.version for p in found if p is not None}
+
+
+def fingerprint(model: Any) -> str:
+    """A hash of some values of every weight, which tells one training run from another."""
+    digest = hashlib.sha256()
+    for weight in model.parameters():
+        sample = weight.detach().flatten()[:: weight.numel() // 251 + 1]
+        digest.update(sample.float().cpu().numpy().tobytes())
+    return digest.hexdigest()[:16]

@@ -13,6 +13,7 @@ from tvai_mca.eval.records import as_record
 from tvai_mca.eval.results import Results
 from tvai_mca.eval.resuming import arms_of
 from tvai_mca.eval.runner import digest
+from tvai_mca.files import fingerprint
 
 # Result folders that each release wrote, on the tiny model.
 RELEASED = Path(__file__).with_name("released")
@@ -143,7 +144,7 @@ def test_a_released_folder_is_scored_and_goes_on_but_not_with_other_pictures(
     stored = json.loads((folder / "run.json").read_bytes())
     # The tiny model and the pictures are made anew, and their bytes depend on library releases.
     assistant = Assistant(str(tiny_model), "float32", torch.device("cpu"), False)
-    stored["run"] |= {"model": assistant.name, "weights": assistant.fingerprint()}
+    stored["run"] |= {"model": assistant.name, "weights": fingerprint(assistant.model)}
     for key in stored.get("pictures", ()):
         stored["pictures"][key] = digest(coco / f"val/{key if task == 'chair' else 12}.jpg")
     (folder / "run.json").write_text(json.dumps(stored))

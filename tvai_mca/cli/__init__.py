@@ -8,7 +8,11 @@ from tvai_mca.cli.parser import make_parser
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = make_parser().parse_args(arguments)
+    parser = make_parser()
+    options, unknown = parser.parse_known_args(arguments)
+    if unknown and options.module != "serve":
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    options.passed_on = unknown
     try:
         module = importlib.import_module(f"tvai_mca.cli.{options.module}")
         return module.run(options) or 0

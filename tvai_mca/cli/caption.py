@@ -8,7 +8,7 @@ from accelerate import PartialState
 from accelerate.utils import broadcast_object_list, gather_object
 from PIL.Image import Image
 
-from tvai_mca.cli.jobs import given_sampling, open_engine
+from tvai_mca.cli.jobs import given_sampling, open_engine, open_vllm
 from tvai_mca.cli.model import given_settings, resolve
 from tvai_mca.cli.notes import say
 from tvai_mca.eval.caption_formats import is_unicode
@@ -28,9 +28,12 @@ def run(options: Namespace) -> int:
     if not found.pictures:
         places = ", ".join(map(str, options.paths))
         raise found.errors[0] if found.errors else ValueError(f"there is no picture in {places}")
-    engine = open_engine(options, output.began())
+    served = options.engine == "vllm"
+    if options.engine_options is not None and not served:
+        raise ValueError("--engine-options is for --engine vllm")
+    engine = (open_vllm if served else open_engine)(options, output.began())
     arms = {_ARM: resolve(engine.settings, options.preset, changes)}
-    runner = Runner(engine, sampling, options.seed, options.batch_size)
+    runner = Runner(engine, sampling, options.seed, options.batch_size or (256 if served else 16))
     clerk, main = _Clerk(output, sampling.max_new_tokens), PartialState().is_main_process
     missing: list[Path] = []
     with lock(output.folder):

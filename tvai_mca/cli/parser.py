@@ -1,6 +1,7 @@
 """The commands' options. Each command's code is in the module that it names."""
 
 import argparse
+import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
@@ -46,6 +47,10 @@ def make_parser() -> Parser:
     _synonyms(lens)
 
     _caption(add(commands, "caption", "caption", "caption every picture in some folders"))
+    serve = add(commands, "serve", "serve", "start vLLM's server; it gets every other option")
+    serve.allow_abbrev = False
+    serve.add_argument("model")
+    _settings(serve)
 
     evaluate = add(commands, "eval", "evaluate", "measure methods beside the stock model")
     tasks = evaluate.add_subparsers(required=True, metavar="TASK")
@@ -89,7 +94,10 @@ def _caption(parser: Parser) -> None:
     about = "a .jsonl or .csv file; run again to add what it lacks"
     parser.add_argument("--output", type=Path, required=True, help=about)
     parser.add_argument("--prompt", default=PROMPT, help="default: %(default)s")
-    parser.add_argument("--batch-size", type=positive, default=16, help="default: %(default)s")
+    parser.add_argument("--batch-size", type=positive, help="default: 16, or 256 on vLLM")
+    parser.add_argument("--engine", choices=("transformers", "vllm"), default="transformers")
+    about = "keywords of vllm.LLM, as a JSON object"
+    parser.add_argument("--engine-options", type=_explaining(_json_object), help=about)
     parser.add_argument("--seed", type=int, default=0, help="seeds sampling")
     _model(parser, new_tokens=512)
     _sampling(parser)
@@ -172,6 +180,10 @@ def _model(parser: Parser, new_tokens: int) -> None:
     group.add_argument(
         "--max-new-tokens", type=positive, default=new_tokens, help="default: %(default)s"
     )
+    _settings(parser)
+
+
+def _settings(parser: Parser) -> None:
     group = parser.add_argument_group("settings (default: the model's own)")
     about = f"a settings file, or one of {', '.join(PRESETS)}"
     group.add_argument("--preset", help=about)
@@ -179,6 +191,12 @@ def _model(parser: Parser, new_tokens: int) -> None:
         if (parse := field.metadata["parse"]) is not None:
             flag = f"--{name.replace('_', '-')}"
             group.add_argument(flag, type=_explaining(parse), help=field.metadata["about"])
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    if not isinstance(fields := json.loads(text), dict):
+        raise ValueError(f"must be a JSON object, not {text!r}")
+    return fields
 
 
 def _between(low: float, high: float) -> Callable[[str], float]:

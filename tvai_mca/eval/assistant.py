@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import hashlib
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -46,14 +45,6 @@ class Assistant:
         """No boost and no contrast, with the positions that the checkpoint was trained with."""
         off: dict[str, Any] = {"alpha": 0, "beta": 0, "gamma": 1, **UNSTORED}
         return dataclasses.replace(settings, **off, positions=self._saved_positions)
-
-    def fingerprint(self) -> str:
-        """A hash of some values of every weight, which tells one training run from another."""
-        digest = hashlib.sha256()
-        for weight in self.model.parameters():
-            sample = weight.detach().flatten()[:: weight.numel() // 251 + 1]
-            digest.update(sample.float().cpu().numpy().tobytes())
-        return digest.hexdigest()[:16]
 
     def encode(self, pictures: Sequence[Image], prompts: Sequence[str]) -> dict[str, Any]:
         if self.processor.chat_template is None:

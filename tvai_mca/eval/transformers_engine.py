@@ -12,6 +12,7 @@ from tvai_mca.eval.assistant import Assistant
 from tvai_mca.eval.engine import Answer, Order
 from tvai_mca.eval.scene import Scene, can_share
 from tvai_mca.eval.tower import remembering
+from tvai_mca.files import fingerprint
 from tvai_mca.hf.config import active_config, settings_of
 from tvai_mca.method.settings import Settings
 
@@ -30,7 +31,12 @@ class TransformersEngine:
     def identity(self) -> dict[str, Any]:
         own = self.assistant
         dtype = str(own.dtype).removeprefix("torch.")
-        return {"model": own.name, "dtype": dtype, "tiles": own.tiles, "weights": own.fingerprint()}
+        return {
+            "model": own.name,
+            "dtype": dtype,
+            "tiles": own.tiles,
+            "weights": fingerprint(own.model),
+        }
 
     def answer(
         self, pictures: Mapping[Path, Image], orders: Sequence[Order]

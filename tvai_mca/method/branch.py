@@ -85,11 +85,11 @@ def with_noise(pixels: Tensor) -> Tensor:
 
 
 class Contrast:
-    """Serves one call of `generate`. Each step calls `combine`, and later `cut`."""
+    """Each step calls `combine`, and later `cut`. A server gives each row its values, (B, 1)."""
 
-    def __init__(self, gamma: float, cutoff: float) -> None:
-        self.gamma, self.cutoff = gamma, cutoff
-        self._log_ratio: Tensor | None = None
+    def __init__(self, gamma: float | Tensor, cutoff: float | Tensor) -> None:
+        self.gamma, self._margin = gamma, torch.as_tensor(cutoff, dtype=torch.float32).log()
+        self._shift: Tensor | None = None
 
     def combine(self, logits: Tensor) -> Tensor:
         """From (B, 2, V), the plain and the boosted model's logits, to float32 (B, 1, V).
@@ -97,13 +97,13 @@ class Contrast:
         The result keeps the scale of the model's own logits, on which penalties depend.
         """
         plain, boosted = logits.log_softmax(dim=2, dtype=torch.float32).unbind(dim=1)
-        self._log_ratio = boosted - plain
-        return logits[:, 1].add(self._log_ratio, alpha=self.gamma - 1)[:, None]
+        self._shift = (boosted - plain).mul_(self.gamma - 1)
+        return (logits[:, 1] + self._shift)[:, None]
 
     def cut(self, scores: Tensor) -> Tensor:
         """Ban the tokens of (B, V) that would be unlikely without the contrast."""
-        if not self.cutoff or self._log_ratio is None:
+        if self._shift is None:
             return scores
-        own = scores.sub(self._log_ratio.to(scores.device), alpha=self.gamma - 1)
-        least = own.amax(dim=1, keepdim=True) + math.log(self.cutoff)
+        own = scores - self._shift.to(scores.device)
+        least = own.amax(dim=1, keepdim=True) + self._margin
         return torch.where(own < least, -math.inf, scores)
