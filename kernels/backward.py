@@ -97,7 +97,7 @@ def _dq_step(state, context, first, valid, BOOST: tl.constexpr, SPEC: tl.constex
     slots, k, v = load_keys(keys, first, valid, SPEC)
     side = dot(queries.tile, tl.trans(k))
     raw = soft_cap(side, queries.cap)
-    s = modify(raw, queries, keys.tables, slots, valid, BOOST)
+    s = modify(raw, queries, keys.tables, slots, valid, BOOST, SPEC)
     weights = weigh(s, upstream.lse[:, None], queries.scale)
     ds = weights * (dot(upstream.d_out, tl.trans(v)) - upstream.delta[:, None])
     if BOOST:
@@ -106,7 +106,7 @@ def _dq_step(state, context, first, valid, BOOST: tl.constexpr, SPEC: tl.constex
             tokens = key_tokens(keys.tables, slots, valid)
             rest = load_tile(rests.k, keys.tables.batch, keys.head, tokens, valid, SPEC)
             side = _unrounded(side, queries.tile, rests.q, k, rest)
-        gains = key_gains(keys.tables, queries.head, key_labels(keys.tables, slots, valid))
+        gains = key_gains(keys.tables, queries.head, key_labels(keys.tables, slots, valid), SPEC)
         ds *= boost_slope(side, queries.rows.boosted[:, None], gains[None, :])
     return dot(through_cap(ds, raw, queries.cap).to(k.dtype), k, dq), ds_sum
 
@@ -230,8 +230,8 @@ def _walk_boosted(state, context, start, stop, valid, SORTED: tl.constexpr, SPEC
     """Take in rows [start, stop), masked and with this head's boost."""
     keys, q, rests, upstream, tables, head, scale, cap = context
     labels = key_labels(tables, keys.slots, valid)
-    gains = key_gains(tables, head, labels)[:, None]
-    biases = None if tables.biases is None else key_biases(tables, head, labels)[:, None]
+    gains = key_gains(tables, head, labels, SPEC)[:, None]
+    biases = None if tables.biases is None else key_biases(tables, head, labels, SPEC)[:, None]
     own_keys = KeyTile(keys.k, keys.v, keys.slots, gains, biases)
     own = (own_keys, q, rests, upstream, tables, head, scale, cap)
     n_tiles = uniform(tl.cdiv(stop - start, SPEC.block_m), SPEC)

@@ -14,6 +14,7 @@ from tvai_mca.kernels.memory import alignment
 from tvai_mca.kernels.tiles import SHIPPED, Tiles, load_tuned
 
 MAX_SPLITS = 64
+_FEW = 4
 
 
 class Spec(NamedTuple):
@@ -25,6 +26,7 @@ class Spec(NamedTuple):
     rotary_dim: tl.constexpr
     align: tl.constexpr
     page: tl.constexpr  # keys in a page; 0 if the cache has none
+    few: tl.constexpr  # segments, if a decode step keeps their gains in registers; else 0
     block_m: tl.constexpr
     block_n: tl.constexpr
     block_d: tl.constexpr
@@ -86,16 +88,17 @@ def specify(
     allow_tma: bool = False,
     paged: bool = False,
     step_rows: int = 0,
+    segments: int = 0,
 ) -> tuple[Spec, Tiles]:
     """Describe a launch of `kernel`, given every tensor that it reads or writes in tiles.
 
-    `step_rows` is for a decode step: the most rows that a batch entry has.
+    The last two are for a decode step: the most rows that a batch entry has, and S.
     """
     _, heads, _, dim = q.shape
     group = heads // k.shape[1]
     rotary_dim = 0 if cos is None else cos.shape[2]
     align = alignment(dim, q, k, *others, cos, sin)
-    sizes = heads, group, dim, rotary_dim, align, k.shape[2] * paged
+    sizes = heads, group, dim, rotary_dim, align, k.shape[2] * paged, segments * (segments <= _FEW)
     return _specify(kernel, gpu(q.device), q.dtype, *sizes, step_rows * group > 16, allow_tma)
 
 
@@ -110,6 +113,7 @@ def _specify(
     rotary_dim: int,
     align: int,
     page: int,
+    few: int,
     many_rows: bool,
     allow_tma: bool,
 ) -> tuple[Spec, Tiles]:
@@ -127,7 +131,7 @@ def _specify(
     # Under RoPE each stage holds more: cos, sin and the keys' other halves, or the backward rests.
     if rotary_dim and kernel in ("decode", "dq", "dkdv"):
         tiles = tiles._replace(block_n=max(16, tiles.block_n // 2), stages=min(tiles.stages, 2))
-    fields = heads, group, dim, rotary_dim, align, page, tiles.block_m, tiles.block_n, block_d
+    fields = heads, group, dim, rotary_dim, align, page, few, tiles.block_m, tiles.block_n, block_d
     has_ptx = card.kind not in ("amd", "interpreter")
     return Spec(*map(tl.constexpr, (*fields, tiles.stages, tiles.tma, has_ptx))), tiles
 

@@ -81,7 +81,7 @@ def decode_kernel(
     stop = tl.minimum(start + share, span.stop)
     SUM: tl.constexpr = sums is not None
     BOOST: tl.constexpr = gains is not None
-    INDIRECT: tl.constexpr = lookups(plan.key_order is not None, pages is not None, BOOST or SUM)
+    INDIRECT: tl.constexpr = lookups(plan.key_order is not None, pages is not None, BOOST and SPEC.few == 0)
     states = empty_softmax(SPEC.block_d, SPEC)
     if SUM:
         states = (states, empty_softmax(LABEL_COLUMNS, SPEC))
@@ -159,8 +159,9 @@ def decode(call: Call, out: Tensor, lse: Tensor | None, sums: Tensor | None) -> 
         widest = -(-n_rows // batch)
     fresh = () if call.fresh is None else call.fresh[:2]
     spec, tiles = specify(
-        "decode", q, k, v, out, *fresh, cos=cos, sin=sin, paged=pages is not None, step_rows=widest
-    )
+        "decode", q, k, v, out, *fresh, cos=cos, sin=sin, paged=pages is not None, step_rows=widest,
+        segments=call.n_segments,
+    )  # fmt: skip
     row_tiles = tiles.count_m(widest * heads // kv_heads)
     n_splits = count_splits(q.device, batch * kv_heads * row_tiles, tiles.count_n(n_keys))
     partials = None

@@ -54,13 +54,13 @@ def load_keys(keys, first, valid, SPEC: tl.constexpr):
 
 
 @triton.jit
-def modify(s, queries, tables, slots, valid, BOOST: tl.constexpr):
+def modify(s, queries, tables, slots, valid, BOOST: tl.constexpr, SPEC: tl.constexpr):
     """Boost and mask a (rows, keys) tile, as far as this tile needs either."""
     rows = queries.rows
     if BOOST:
         labels = key_labels(tables, slots, valid)
-        gains = key_gains(tables, queries.head, labels)
-        biases = None if tables.biases is None else key_biases(tables, queries.head, labels)
+        gains = key_gains(tables, queries.head, labels, SPEC)
+        biases = None if tables.biases is None else key_biases(tables, queries.head, labels, SPEC)
         s = boost(s, rows.boosted[:, None], gains, biases, queries.scale)
     if valid is not None:
         s = mask(s, slots[None, :], rows.start[:, None], rows.stop[:, None])
@@ -74,7 +74,7 @@ def _scores(context, first, valid, BOOST: tl.constexpr, SPEC: tl.constexpr):
     queries, keys = context
     slots, k, v = load_keys(keys, first, valid, SPEC)
     s = soft_cap(dot(queries.tile, tl.trans(k)), queries.cap)
-    return slots, modify(s, queries, keys.tables, slots, valid, BOOST), v
+    return slots, modify(s, queries, keys.tables, slots, valid, BOOST, SPEC), v
 
 
 @triton.jit

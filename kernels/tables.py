@@ -128,7 +128,9 @@ def key_places(tables, tokens, valid, SPEC: tl.constexpr):
     outer, inner = tables.batch, tokens
     if tables.pages is not None:
         pages = tables.pages.table + tables.batch.to(tl.int64) * tables.pages.stride
-        outer, inner = load_vector(pages + tokens // SPEC.page, valid), tokens % SPEC.page
+        tokens = tokens.to(tl.uint32)  # which spares the arithmetic every sign
+        outer = load_vector(pages + tokens // SPEC.page, valid).to(tl.uint32)
+        inner = tokens % SPEC.page
     return outer, inner
 
 
@@ -139,26 +141,31 @@ def key_labels(tables, slots, valid):
 
 
 @triton.jit
-def key_gains(tables, head, labels):
+def key_gains(tables, head, labels, SPEC: tl.constexpr):
     """(keys,) for a scalar `head`. For a column with each row's head, it may be (rows, keys)."""
     first = tables.gains + tables.batch.to(tl.int64) * tables.strides.gains_batch
-    return _look_up(first, head, tables.strides.gains_head, labels)
+    return _look_up(first, head, tables.strides.gains_head, labels, SPEC)
 
 
 @triton.jit
-def key_biases(tables, head, labels):
+def key_biases(tables, head, labels, SPEC: tl.constexpr):
     first = tables.biases + tables.batch.to(tl.int64) * tables.strides.biases_batch
-    return _look_up(first, head, tables.strides.biases_head, labels)
+    return _look_up(first, head, tables.strides.biases_head, labels, SPEC)
 
 
 @triton.jit
-def _look_up(first, head, head_stride, labels):
+def _look_up(first, head, head_stride, labels, SPEC: tl.constexpr):
     if head_stride is not None:
         first += head * head_stride
-    values = tl.load(first + labels - 1, labels > 0, other=0.0)
-    if len(values.shape) == 1:
-        # An identity. Without it, Triton 3.6 has each thread fetch all the columns that it holds.
-        values = tl.gather(values, tl.arange(0, labels.shape[0]), axis=0)
+    if SPEC.few > 0:  # the compiler takes these loads out of the loop
+        values = 0.0
+        for segment in tl.static_range(SPEC.few):
+            values = tl.where(labels == segment + 1, tl.load(first + segment), values)
+    else:
+        values = tl.load(first + labels - 1, labels > 0, other=0.0)
+        if len(values.shape) == 1:
+            # An identity. Without it, Triton 3.6 has each thread fetch every column that it holds.
+            values = tl.gather(values, tl.arange(0, labels.shape[0]), axis=0)
     return values
 
 
