@@ -72,8 +72,9 @@ def time_all(model: str, n_pictures: int, new: int, options: dict[str, Any]) -> 
     seeds = itertools.count()
 
     def rate(llm: Any, requests: Sequence[dict[str, Any]]) -> float:
-        noise = np.random.default_rng(next(seeds)).integers(0, 256, (n_pictures, 336, 336, 3))
-        pictures = ({"type": "image_pil", "image_pil": Image.fromarray(x)} for x in np.uint8(noise))
+        size = n_pictures, 336, 336, 3
+        noise = np.random.default_rng(next(seeds)).integers(0, 256, size, np.uint8)
+        pictures = ({"type": "image_pil", "image_pil": Image.fromarray(x)} for x in noise)
         question = {"type": "text", "text": "Please help me describe the image in detail."}
         chats = [
             [{"role": "user", "content": [own, question]}] for own in pictures for _ in requests
@@ -86,8 +87,9 @@ def time_all(model: str, n_pictures: int, new: int, options: dict[str, Any]) -> 
 
     size = size_of(transformers.AutoConfig.from_pretrained(model))
     gains, biases = torch.rand(2, *size, 3, generator=torch.Generator().manual_seed(0)) - 0.5
-    ours, rates = engine_options(preset="off", gains=gains, biases=biases), {}
-    for methods, own in ((METHODS, ours), ({"stock": [{}]}, {})):
+    ours = engine_options(preset="off", gains=gains, biases=biases)
+    rates: dict[str, float] = {}
+    for methods, own in ((METHODS, ours), ({"stock": METHODS["table"]}, {})):
         llm = vllm.LLM(model, **options | own)
         rounds = [[rate(llm, each) for each in methods.values()] for _ in range(1 + _ROUNDS)]
         rates |= dict(

@@ -81,7 +81,9 @@ def decode_kernel(
     stop = tl.minimum(start + share, span.stop)
     SUM: tl.constexpr = sums is not None
     BOOST: tl.constexpr = gains is not None
-    INDIRECT: tl.constexpr = lookups(plan.key_order is not None, pages is not None, BOOST and SPEC.few == 0)
+    INDIRECT: tl.constexpr = lookups(
+        plan.key_order is not None, pages is not None, BOOST and SPEC.few == 0
+    )
     states = empty_softmax(SPEC.block_d, SPEC)
     if SUM:
         states = (states, empty_softmax(LABEL_COLUMNS, SPEC))

@@ -10,7 +10,7 @@ import transformers
 
 from tests.support import smolvlm
 from tests.support.commands import SYNONYMS
-from tvai_mca.cli.parser import make_parser
+from tvai_mca.cli.parser import parse
 from tvai_mca.hf.models import families
 
 ROOT = Path(__file__).parents[1]
@@ -44,7 +44,7 @@ def test_commands():
     commands = [
         shlex.split(line, comments=True) for line in re.findall(r"^tvai-mca (.*)", lines, re.M)
     ]
-    assert {make_parser().parse_args(words).module for words in commands} >= {"evaluate", "tune"}
+    assert {parse(words).module for words in commands} >= {"evaluate", "tune"}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

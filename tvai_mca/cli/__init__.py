@@ -4,15 +4,11 @@ import importlib
 import sys
 from collections.abc import Sequence
 
-from tvai_mca.cli.parser import make_parser
+from tvai_mca.cli.parser import parse
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = make_parser()
-    options, unknown = parser.parse_known_args(arguments)
-    if unknown and options.module != "serve":
-        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
-    options.passed_on = unknown
+    options = parse(arguments)
     try:
         module = importlib.import_module(f"tvai_mca.cli.{options.module}")
         return module.run(options) or 0

@@ -129,7 +129,7 @@ class Seats:
             by_stop = np.lexsort((rows[0, 1], np.arange(len(order)).repeat(widths)))
             rows, query = rows[:, :, by_stop], query[by_stop]
         idle = np.arange(len(column), n_rows)
-        entries, starts, query_order, *uploaded = self._upload(
+        entries, first_rows, query_order, *uploaded = self._upload(
             np.pad(work.seats[order], (0, padding)),
             np.append(starts, idle + 1),
             np.append(query, idle)[None],
@@ -142,7 +142,7 @@ class Seats:
         n_steps = len(order) - int(work.prefilling.sum())
         step_rows = int(widths[:n_steps].sum())
         most_keys = int(stop.max()) if len(stop) else self.most_keys
-        pages = Pages(table, entries, starts, n_steps + padding, step_rows + padding, most_keys)
+        pages = Pages(table, entries, first_rows, n_steps + padding, step_rows + padding, most_keys)
         plans = {
             window: self._tables._replace(rows=own, query_order=query_order)
             for window, own in zip(self.windows, uploaded, strict=False)

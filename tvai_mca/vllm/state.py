@@ -19,7 +19,7 @@ from tvai_mca.vllm.attention import Attention
 from tvai_mca.vllm.batch import Seats, Step, Work
 from tvai_mca.vllm.service import Service
 
-_NO_WORK = Work(*np.zeros((3, 0), np.int64), np.zeros(0, bool))
+_NO_WORK = Work._make(np.zeros((4, 0), np.int64))
 
 
 class State(DefaultModelState):
