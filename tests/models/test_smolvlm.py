@@ -1,5 +1,6 @@
 """A real model, with its real processor and chat template."""
 
+import itertools
 import json
 
 import pytest
@@ -12,6 +13,7 @@ import tvai_mca
 from tests.support import smolvlm
 from tests.support.devices import DEVICE, needs_triton
 from tests.support.models import assert_matches_two_pass, generate
+from tvai_mca import ops
 from tvai_mca.benchmarks import two_pass
 from tvai_mca.method.presets import STRENGTHS
 
@@ -22,7 +24,18 @@ LAYERS = {"text_layers": range(5, 20), "image_layers": range(9, 29)}
 
 @pytest.fixture(scope="module")
 def loaded():
-    return smolvlm.load()
+    """Its vision tower is transformers' own, and the slowest part. So it sees each picture once."""
+    model, seen = smolvlm.load(), {}
+    encode = model.model.vision_model.encoder.forward
+
+    def remembered(inputs_embeds, **keywords):
+        keys = [picture.cpu().numpy().tobytes() for picture in inputs_embeds]
+        if not seen.keys() >= set(keys):
+            seen.update(zip(keys, encode(inputs_embeds, **keywords)[0], strict=True))
+        return transformers.modeling_outputs.BaseModelOutput(torch.stack([seen[k] for k in keys]))
+
+    model.model.vision_model.encoder.forward = remembered
+    return model
 
 
 @pytest.fixture
@@ -60,8 +73,15 @@ def test_recorded_runs(model, index):
 @smolvlm.needs_data
 @needs_triton
 @pytest.mark.parametrize("index", [1, 4])
-def test_recorded_runs_through_the_kernels(model, index):
+def test_recorded_runs_through_the_kernels(model, index, monkeypatch):
     inputs, case = expected_case(model, index)
+    if DEVICE != "cuda":  # the interpreter is slow, so it takes one layer of each kind of boost
+        attend, layers = ops.attend, itertools.cycle(range(30))
+
+        def in_some_layers(call, backend):
+            return attend(call, backend if next(layers) - index in (0, 4, 12, 24) else "torch")
+
+        monkeypatch.setattr(ops, "attend", in_some_layers)
     tvai_mca.configure(model, backend="triton")
     assert_reproduces(generate(model, inputs, 24 if DEVICE == "cuda" else 2), case)
 
