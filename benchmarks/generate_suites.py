@@ -45,9 +45,12 @@ def cases(suite: str, device: torch.device, quick: bool) -> list[Case]:
     if device.type == "cuda":
         modes = ((1, False), (16, False), (1, True), (16, True))
         return [Case("LLaVA-7B", "bfloat16", batch, 64, static) for batch, static in modes]
-    baselines = [Case("SmolVLM", "bfloat16", 1, 48, preset=name) for name in ("pai", "vcd")]
-    sizes = (("bfloat16", 1, 48), ("bfloat16", 1, 256), ("float32", 1, 48))
-    return [Case("SmolVLM", *size) for size in sizes] + baselines
+    return [
+        Case("SmolVLM", "bfloat16", 1, 48),
+        Case("SmolVLM", "float32", 1, 48),
+        *(Case("SmolVLM", "bfloat16", 1, 128, preset=name) for name in ("pai", "vcd")),
+        Case("SmolVLM", "bfloat16", 1, 256),  # the longest is last, so that every case starts early
+    ]
 
 
 @functools.lru_cache(maxsize=1)
@@ -89,6 +92,10 @@ class _Run:
     def end(self) -> None:
         pass
 
+    def sample(self) -> list[float]:
+        """The latest run's seconds to its first token, and to its last."""
+        return [self.times[n] - self.times[0] for n in (1, -1)]
+
     def generate(self, model: Any, lens: bool = False, **options: Any) -> list[Any]:
         options |= {"cache_implementation": "static"} if self.case.static else {}
         start = time.perf_counter()
@@ -122,14 +129,17 @@ def run_case(case: Case, device: torch.device, quick: bool, backend: str | None)
     ours, eager = (copy.deepcopy(stock, {id(p): p for p in stock.parameters()}) for _ in range(2))
     ours.set_attn_implementation("tvai_triton")
     settings = tvai_mca.configure(ours, preset=case.preset, instruction_start=1, backend=backend)
-    method = two_pass.Method(*list(vars(settings).values())[:5], against=settings.against)
+    names = ("alpha", "beta", "gamma", "text_layers", "image_layers", "against")
+    method = two_pass.Method(**{name: getattr(settings, name) for name in names})
     run = _Run(case, _inputs(case, stock))
     jobs: dict[str, Callable[[], list[Any]]] = {
         "ours": functools.partial(run.generate, ours),
         "two-pass eager": functools.partial(run.two_pass, two_pass.install(eager), method),
         "stock": functools.partial(run.generate, stock),
     }
-    if not (case.static or case.preset):
+    if case.preset:  # a baseline's goal is set against its two passes alone
+        del jobs["stock"]
+    elif not case.static and case.new_tokens <= 64:
         jobs["ours + lens"] = functools.partial(run.generate, ours, lens=True)
     if case.model == "SmolVLM" and not case.preset:
         jobs["learned table"] = functools.partial(
@@ -140,17 +150,22 @@ def run_case(case: Case, device: torch.device, quick: bool, backend: str | None)
     times: dict[str, list[list[float]]] = {}
     for name, job in jobs.items():
         try:
-            rows[name]["cache_bytes"] = sum(_storage_sizes(job()))
+            held = sum(_storage_sizes(job()))
+            rows[name]["cache_bytes"] = (
+                None if case.preset else held
+            )  # which lacks the second prompt
             rows[name]["first_call_seconds"] = run.times[-1] - run.times[0]
+            times[name] = [] if device.type == "cuda" else [run.sample()]  # a CPU compiles nothing
             if device.type == "cuda":
                 rows[name]["peak_bytes"] = timing.peak_bytes(job, device)
-            times[name] = []
         except Exception as error:  # out of memory, most likely
             rows[name]["error"] = first_line(error)
-    for _ in range(2 if quick else 3 if case.model in ("SmolVLM", "LLaVA-7B") else 9):
+            times.pop(name, None)
+    rounds = 2 if quick else 3 if case.model in ("SmolVLM", "LLaVA-7B") else 9
+    for _ in range(rounds - (device.type != "cuda")):
         for name, samples in times.items():
             jobs[name]()
-            samples.append([run.times[n] - run.times[0] for n in (1, -1)])
+            samples.append(run.sample())
     for name, samples in times.items():
         first = timing.summarise([first for first, _ in samples])["seconds"]
         rest = timing.summarise([last - first for first, last in samples])["seconds"]

@@ -41,8 +41,7 @@ def work(monkeypatch):
     def counted(*args, **kwargs):
         calls.append(Work())
         with calls[-1]:
-            out, _ = attention(*args, **kwargs)
-            out = out.flatten(2).contiguous()  # as the model does next
+            out = attention(*args, **kwargs)[0].contiguous()  # as the model makes it next
         return out.zero_(), None
 
     for module in (cache, decode, forward):

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from tests.support.devices import each_backend
+from tests.support.devices import DEVICE, each_backend
 from tests.support.models import (
     BOOST,
     TVAI,
@@ -147,6 +147,21 @@ def test_image_is_encoded_once_and_each_token_takes_one_forward():
     model.lm_head.register_forward_hook(lambda _, args, out: calls.append(args[0].shape[1]))
     generate(model, make_batch("llava", "3I4"), 4)
     assert calls == ["tower", 2, 2, 2, 2]
+
+
+def test_what_a_subclass_changes_at_each_step_reaches_the_model():
+    class Counting(transformers.LlavaForConditionalGeneration):
+        def _update_model_kwargs_for_generation(self, outputs, model_kwargs, **options):
+            updated = super()._update_model_kwargs_for_generation(outputs, model_kwargs, **options)
+            return updated | {"step": updated.get("step", 0) + 1}
+
+        def forward(self, input_ids=None, step=0, **keywords):
+            seen.append(step)
+            return super().forward(input_ids, **keywords)
+
+    model, seen = Counting(ours("llava").config).eval().to(DEVICE), []
+    generate(model, {"input_ids": make_batch("llava", "5")["input_ids"]}, 4)
+    assert seen == [0, 1, 2, 3]
 
 
 def test_two_models_and_two_threads_share_no_state():

@@ -16,8 +16,8 @@ from tvai_mca.hf.decoding.generation import Generation
 from tvai_mca.hf.decoding.processors import with_cut_off
 from tvai_mca.hf.models.decoders import our_decoders
 from tvai_mca.hf.models.families import TEXT_ONLY, family_of
-from tvai_mca.hf.runtime.decoder import Probe, decoder_inputs
 from tvai_mca.hf.runtime.observer import observer_of
+from tvai_mca.hf.runtime.probe import Probe, decoder_inputs
 from tvai_mca.hf.runtime.request import OURS, Generating, Request, by_name
 from tvai_mca.method.branch import with_noise
 
@@ -75,17 +75,13 @@ def prepare_inputs(
         return stock(model, input_ids, *args, **kwargs) | {"tvai": generation}
     if generation is not None and generation.request.handover is not None:
         step, position_ids = generation.next_step(input_ids)
-        if (inputs := generation.prepared) is None:
-            # Leave out whatever grows with the sequence, or a compiled step would compile again.
-            pop_cache(kwargs)
-            kept = {name: x for name, x in kwargs.items() if not name.endswith(_PER_TOKEN)}
-            inputs = stock(model, input_ids, *args, **kept | {"inputs_embeds": None})
-            if stock.__module__.startswith("transformers."):  # which change only the token
-                generation.prepared = inputs
-            ids = inputs["input_ids"]
-        else:
-            ids = input_ids[:, -1:].to(inputs["input_ids"].device)
-        shape = position_ids.shape[-2:]
+        # Leave out whatever grows with the sequence, or a compiled step would be compiled again.
+        pop_cache(kwargs)
+        kept = {name: x for name, x in kwargs.items() if not name.endswith(_PER_TOKEN)}
+        inputs = generation.prepared(
+            stock, model, input_ids, *args, **kept | {"inputs_embeds": None}
+        )
+        ids, shape = inputs["input_ids"], position_ids.shape[-2:]
         ids = torch.cat([ids] * (shape.numel() // len(ids)), dim=1).view(shape)  # for each branch
         own = {"input_ids": ids, "position_ids": position_ids, "use_cache": False}
         return _with(inputs, generation, step) | own

@@ -1,5 +1,6 @@
 """One call of `generate`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,11 +9,13 @@ from torch import Tensor
 from tvai_mca.hf.config import NAME
 from tvai_mca.hf.models.decoders import restart_length
 from tvai_mca.hf.models.families import family_of
-from tvai_mca.hf.runtime.decoder import decoder_inputs
 from tvai_mca.hf.runtime.passes import Decode
+from tvai_mca.hf.runtime.probe import decoder_inputs
 from tvai_mca.hf.runtime.request import Request
 from tvai_mca.hf.runtime.rows import Rows
 from tvai_mca.method.branch import Contrast
+
+Keywords = dict[str, Any]
 
 
 class Generation:
@@ -21,8 +24,28 @@ class Generation:
     def __init__(self, model: Any, decoder: Any, request: Request) -> None:
         self.decoder, self.request, self._restart = decoder, request, restart_length(model)
         self.contrast = Contrast(request.settings.gamma, request.settings.cutoff)
-        self.prepared: dict[str, Any] | None = None  # the keywords that every step has
+        self._prepared: tuple[Keywords, Keywords] | None = None  # given, and made of them
         self._ids: Tensor | None = None  # as the latest step got them
+
+    def prepared(
+        self,
+        stock: Callable[..., Keywords],
+        model: Any,
+        input_ids: Tensor,
+        /,
+        *args: Any,
+        **given: Any,
+    ) -> Keywords:
+        """The keywords that `stock` makes for a step. transformers' own change only the token."""
+        if self._prepared is not None:
+            old, inputs = self._prepared
+            if old.keys() == given.keys() and all(x is old[name] for name, x in given.items()):
+                ids = input_ids[:, -1:].to(inputs["input_ids"].device)
+                return inputs | {"input_ids": ids}
+        inputs = stock(model, input_ids, *args, **given)
+        if stock.__module__.startswith("transformers."):
+            self._prepared = given, inputs
+        return inputs
 
     def next_step(self, input_ids: Tensor) -> tuple[Decode, Tensor]:
         """The step for the last of `input_ids`, and its position ids."""

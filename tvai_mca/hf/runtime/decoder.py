@@ -13,32 +13,18 @@ from tvai_mca.hf.models.decoders import check_vouched_for
 from tvai_mca.hf.models.families import family_of
 from tvai_mca.hf.runtime.cache import adopt, new_cache, sequence_of
 from tvai_mca.hf.runtime.loop import Loop, agrees_with_mask, conditions_of
+from tvai_mca.hf.runtime.outputs import by_branch, new_rows, replaced
 from tvai_mca.hf.runtime.pairs import paired_course, paired_inputs
 from tvai_mca.hf.runtime.passes import Decode, Pass, Prefill
 from tvai_mca.hf.runtime.position_ids import next_position_ids, position_ids, sample_starts
 from tvai_mca.hf.runtime.prefill import Course, chart, plan_prefill, rows_to_run
+from tvai_mca.hf.runtime.probe import Probe
 from tvai_mca.hf.runtime.refusals import check_inputs
 from tvai_mca.hf.runtime.request import OURS, Handover, Request, by_name
 from tvai_mca.hf.runtime.rows import Rows, take
 from tvai_mca.hf.runtime.sequence import Checkpoint, Sequence
 from tvai_mca.hf.runtime.steps import Steps
 from tvai_mca.method.branch import OwnPrompt
-
-
-class Probe(Exception):
-    """Given as `tvai`, it stops a call at the decoder, and is raised with the decoder's inputs."""
-
-    inputs: dict[str, Any]
-
-
-def decoder_inputs(call: Callable[..., Any], /, *args: Any, **keywords: Any) -> dict[str, Any]:
-    """What a call of the model, or of `generate`, gives the decoder first. It goes no further."""
-    try:
-        call(*args, **keywords, tvai=Probe())
-    except Probe as probe:
-        probe.__traceback__ = None  # whose frames hold the probe, and so would keep the model
-        return {name: x for name, x in vars(probe).pop("inputs").items() if x is not probe}
-    raise AssertionError("the model did not call its decoder")
 
 
 class _Planned(NamedTuple):
@@ -53,11 +39,11 @@ def run(stock: Callable[..., Any], decoder: Any, /, *args: Any, **kwargs: Any) -
     if isinstance(sent, Decode):
         output = stock(decoder, *args, **kwargs | {CACHE: sent.stand_in, "return_dict": True})
         if sent.sequence is not None and sent.sequence.paired:
-            hidden = _by_branch(output.last_hidden_state)
-            return _replaced(output, None, hidden, lambda states: states[1::2])
+            hidden = by_branch(output.last_hidden_state)
+            return replaced(output, None, hidden, lambda states: states[1::2])
         if sent.stand_in is None and output.hidden_states is None:
             return output
-        return _replaced(output, None, output.last_hidden_state, lambda states: states[:, -1:])
+        return replaced(output, None, output.last_hidden_state, lambda states: states[:, -1:])
     if isinstance(sent, Probe):
         sent.inputs = by_name(decoder, "forward", args, kwargs)
         raise sent
@@ -111,7 +97,7 @@ def _plan_step(decoder: Any, sequence: Sequence, keywords: dict[str, Any], cache
         if (old := sequence.checkpoint) is not None:
             sequence.checkpoint = old.extended(sequence.length, rows, decoder.embed_tokens)
         sequence.length, sequence.loop, sequence.states = sequence.length + 1, loop, states
-        return _replaced(output, cache, output.last_hidden_state, lambda hidden: hidden)
+        return replaced(output, cache, output.last_hidden_state, lambda hidden: hidden)
 
     return _Planned(_for_pass(keywords, rows, step, None), finish)
 
@@ -153,7 +139,7 @@ def _plan_prefill(
             position = next_position_ids(course, None).to(device)
             blocks = family.blocks_of(decoder.tvai_config)
             sequence.loop = Loop(conditions, Steps(prefill, position, 0, blocks))
-        return _replaced(output, cache, hidden, lambda states: _new_rows(states, course))
+        return replaced(output, cache, hidden, lambda states: new_rows(states, course))
 
     real = None
     if anatomy.recurrent:
@@ -192,14 +178,14 @@ def _commit(
         checkpoint = _checkpoint(decoder, course, prefill, rows)
         sequence.commit(course.history, checkpoint, states, twins.width if twins else 0)
     if request.generating is None or not course.ends_prompt:
-        return _new_rows(hidden, course)
+        return new_rows(hidden, course)
     assert sequence is not None
     sequence.prompt_length, sequence.paired = sequence.length, isinstance(course.branch, OwnPrompt)
     last = course.last_rows
     position = next_position_ids(course, rows.take(last[:, :1]).position_ids).to(rows.position_ids)
     steps = Steps(prefill, position, request.generating.budget, family_of(config).blocks_of(config))
     request.handover = Handover(sequence, steps, prefill.observer)
-    return _by_branch(take(hidden, last)) if sequence.paired else take(hidden, last)
+    return by_branch(take(hidden, last)) if sequence.paired else take(hidden, last)
 
 
 def _checkpoint(decoder: Any, course: Course, prefill: Prefill, rows: Rows) -> Checkpoint | None:
@@ -211,29 +197,6 @@ def _checkpoint(decoder: Any, course: Course, prefill: Prefill, rows: Rows) -> C
     token, stand_in = course.first_changed, prefill.stand_in
     kept = rows.cut(token - course.first).map(lambda x: x.detach().clone())  # not views of a prompt
     return Checkpoint(token, kept, (stand_in and stand_in.saved) or {})
-
-
-def _new_rows(states: Tensor, course: Course) -> Tensor:
-    """From (B, rows, width), the new tokens' states; in contrast, those of the boosted branch."""
-    n_rows = course.history.tokens.length - course.first
-    if course.twins is None:
-        return states[1::2] if course.branch else states[:, course.past - course.first :]
-    index = torch.arange(course.row_tokens.shape[1], device="cpu").repeat(len(states), 1)
-    twinned = course.twins.tokens - course.first
-    index = index.scatter(1, twinned.where(twinned >= 0, n_rows), index[:, n_rows:])
-    return take(states, index[:, course.past - course.first : n_rows])
-
-
-def _by_branch(states: Tensor) -> Tensor:
-    """From a row for each of 2B paired entries to (B, 2, width), as a token and its twin have."""
-    return states.reshape(-1, 2, states.shape[2])
-
-
-def _replaced(output: Any, cache: Any, hidden: Tensor, pick: Callable[[Tensor], Tensor]) -> Any:
-    fields = dict(output) | {CACHE: cache, "last_hidden_state": hidden}
-    if output.hidden_states is not None:
-        fields["hidden_states"] = tuple(x if x is None else pick(x) for x in output.hidden_states)
-    return type(output)(**fields)
 
 
 def _cache(decoder: Any, given: Any, keywords: dict[str, Any]) -> Any:
