@@ -43,7 +43,7 @@ def seeded(*args, **options):
 def check(model, family, batch, method, new_tokens=4, **options):
     reference, output = oracle(family), seeded(model, batch, new_tokens, **options)
     torch.manual_seed(3)
-    assert_matches_two_pass(output, reference, batch, method)
+    assert_matches_two_pass(output, reference, batch, method, image_marks_of(model.config))
 
 
 @each_baseline
