@@ -18,7 +18,7 @@ from torch import Tensor
 
 from tvai_mca.method.boosts import layer_boosts
 from tvai_mca.method.settings import Settings
-from tvai_mca.plan import MAX_KEYS, PLANES, Fork, Pages, Plan, Window, spread, unspread
+from tvai_mca.plan import MAX_KEYS, PLANES, STOP, Fork, Pages, Plan, Window, spread, unspread
 from tvai_mca.vllm.service import Prompt, Service
 
 _PLANNED_AHEAD = 256
@@ -126,7 +126,7 @@ class Seats:
 
         rows = self._rows[:, :, seat, column]
         if self.service.settings.mca:  # rows with like ranges share a tile
-            by_stop = np.lexsort((rows[0, 1], np.arange(len(order)).repeat(widths)))
+            by_stop = np.lexsort((rows[0, STOP], np.arange(len(order)).repeat(widths)))
             rows, query = rows[:, :, by_stop], query[by_stop]
         idle = np.arange(len(column), n_rows)
         entries, first_rows, query_order, *uploaded = self._upload(
@@ -171,14 +171,13 @@ class Seats:
             rows[:, seat, :n_columns] = plan.rows_by_query()[0].numpy()
         self._positions[seat, :n_columns] = tokens.positions()[0, queries[0]].numpy()
         self._planned[seat] = n_columns
-        for table, own in (
-            (self._tables.key_order, plan.key_order),
-            (self._tables.labels, plan.labels),
-        ):
-            if table is not None and own is not None:
+        for name in ("key_order", "labels"):
+            table, own = getattr(self._tables, name), getattr(plan, name)
+            if table is not None:
                 table[seat, :n_columns].copy_(self._staged(own[0].to(table.dtype)), True)
 
-    def _upload_settings(self, settings: Settings) -> tuple[Tensor, Tensor]:
+    def _upload_settings(self, settings: Settings) -> list[Tensor]:
+        """A seat's part of the gains and biases, and of `contrast`."""
         size, cpu = self.service.size, torch.device("cpu")
         boosts = torch.zeros(2, *size, 3, device=cpu)
         for layer, boost in enumerate(layer_boosts(settings, size.depth, cpu)):
@@ -186,7 +185,7 @@ class Seats:
                 table[layer] = 0 if values is None else values
         own = boosts[:, :, self.heads.start : self.heads.stop].contiguous()
         contrast = torch.tensor([settings.gamma, settings.cutoff], device=cpu)
-        return tuple(self._staged(x).to(self.device, non_blocking=True) for x in (own, contrast))  # type: ignore[return-value]
+        return [self._staged(x).to(self.device, non_blocking=True) for x in (own, contrast)]
 
     def _upload(self, *arrays: np.ndarray) -> list[Tensor]:
         """Each array starts on 16 bytes, since Triton compiles anew for another alignment."""
