@@ -1,6 +1,7 @@
 """The parts of the vLLM plug-in that need no vLLM. tests/vllm has those that need an engine."""
 
 import importlib.metadata
+import json
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,7 +16,7 @@ from tvai_mca.cli import main
 from tvai_mca.method.instruction import Template
 from tvai_mca.vllm import engine_options
 from tvai_mca.vllm.batch import Seats, Work
-from tvai_mca.vllm.service import Service
+from tvai_mca.vllm.service import Service, checked
 
 
 def service(family="llava", **settings):
@@ -36,6 +37,8 @@ def test_a_request_changes_what_it_names():
     assert server.settings_for({"other": [{}]}) == server.settings_for(None) == server.settings
     own = server.settings_for({"tvai_beta": 1, "tvai_text_layers": "0:2", "tvai_image_layers": [2]})
     assert (own.alpha, own.beta, own.text_layers, own.image_layers) == (0.3, 1, (0, 1), (2,))
+    plain = checked({"tvai_text_layers": np.arange(2), "tvai_alpha": np.float32(1), "other": 2})
+    assert json.dumps(plain) == '{"tvai_text_layers": [0, 1], "tvai_alpha": 1.0, "other": 2}'
     own = server.settings_for({"tvai_gamma": 2, "tvai_preset": "generic"})
     assert (own.alpha, own.gamma, own.positions, own.backend) == (0.2, 2, "manhattan", "torch")
 
@@ -52,6 +55,7 @@ def test_a_request_changes_what_it_names():
         ({"beta": "0.5"}, "tvai_beta must be a finite number"),
         ({"gamma": -1e30}, "tvai_gamma must be at most 100"),
         ({"instruction_start": 10**30}, "tvai_instruction_start must be at most"),
+        ({"image_layers": [10**30]}, "tvai_image_layers must be at most"),
         ({"cutoff": 2}, "between 0 and 1"),
         ({"text_layers": [[1]]}, "tvai_text_layers takes integers"),
         ({"gamma": 2}, "a prompt that ends with text"),

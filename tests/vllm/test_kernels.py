@@ -5,12 +5,13 @@ import collections
 import pytest
 import torch
 from vllm.config import CUDAGraphMode
+from vllm.exceptions import VLLMValidationError
 from vllm.forward_context import set_forward_context
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor, prepare_inputs_to_capture
 
 from tests.support.devices import needs_gpu
 from tests.vllm import checkpoints
-from tests.vllm.engines import DEFAULT, ask, assert_answers, engine, mixed, tables
+from tests.vllm.engines import DEFAULT, ask, assert_answers, engine, expected, mixed, tables
 
 ROWS = 8
 
@@ -64,15 +65,35 @@ def test_padded_and_replayed_steps(positions, tmp_path):
     assert modes[CUDAGraphMode.FULL] >= 2 <= modes[CUDAGraphMode.PIECEWISE]
 
 
-def test_a_compiled_model(tmp_path):
-    model = checkpoints.save("llava", tmp_path)
-    traced = {"mode": "DYNAMO_TRACE_ONCE", "backend": "eager"}
-    with engine(model, tables(), enforce_eager=False, compilation_config=traced) as llm:
-        assert_answers(ask(llm, requests()), model, requests(), tables())
+def test_a_compiled_model_with_mca_and_short_steps(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_DISABLE_COMPILE_CACHE", "1")
+    monkeypatch.setattr("tvai_mca.vllm.state._AT_ONCE", 2)
+    model, settings = checkpoints.save("llava", tmp_path), tables() | {"positions": "manhattan"}
+    options = {"compilation_config": {"mode": "VLLM_COMPILE", "backend": "eager"}}
+    options |= {
+        "max_model_len": None,
+        "scheduling_policy": "priority",
+        "max_num_batched_tokens": 19,
+    }
+    with engine(model, settings, enforce_eager=False, **options) as llm:
+        assert_answers(ask(llm, mixed()), model, mixed(), settings)
+        assert "num_kv_heads=2" in llm.apply_model(repr)[0]
+        llm.llm_engine.vllm_config.scheduler_config.max_num_scheduled_tokens = 12
+        with pytest.raises(VLLMValidationError, match="image's 16 tokens see each other"):
+            ask(llm, mixed()[:1])
 
 
 @needs_gpu
-def test_vllms_own_defaults_with_cuda_graphs(tmp_path):
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_vllms_own_defaults(dtype, tmp_path, monkeypatch):
+    """With its memory profile, its CUDA graphs and its own process. 16 bits may flip a token."""
+    monkeypatch.delenv("VLLM_ENABLE_V1_MULTIPROCESSING")
     model, asks = checkpoints.save("llava", tmp_path), requests() + mixed(12)
-    with engine(model, tables(), enforce_eager=False, kernel_config={}) as llm:
-        assert_answers(ask(llm, asks), model, asks, tables())
+    options = {"enforce_eager": False, "kernel_config": {}, "kv_cache_memory_bytes": None}
+    with engine(model, tables(), dtype=dtype, gpu_memory_utilization=0.3, **options) as llm:
+        outputs = ask(llm, asks)
+    if dtype == "float32":
+        assert_answers(outputs, model, asks, tables())
+    for output, own in zip(outputs, asks, strict=True):
+        best = next(iter(output.outputs[0].logprobs[0].values())).logprob
+        assert best == pytest.approx(expected(model, own, tables())[2][0].max().item(), abs=0.3)

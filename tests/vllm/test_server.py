@@ -49,9 +49,10 @@ def server(model, tmp_path_factory):
         --num-gpu-blocks-override 18 --kv-cache-memory-bytes 67108864 --max-num-batched-tokens 50
         --kernel-config.enable_jit_warmup false --async-scheduling --served-model-name tiny"""
     with (folder / "log").open("w") as log:
-        process = subprocess.Popen(
-            [sys.executable, *command.split()], stdout=log, stderr=log, start_new_session=True
-        )
+        left_to_serve = ("VLLM_HOST_IP", "GLOO_SOCKET_IFNAME")
+        options = {"env": {k: x for k, x in os.environ.items() if k not in left_to_serve}}
+        options |= {"stdout": log, "stderr": log, "start_new_session": True}
+        process = subprocess.Popen([sys.executable, *command.split()], **options)
     try:
         with httpx.Client(
             base_url=f"http://127.0.0.1:{port}", timeout=300, trust_env=False

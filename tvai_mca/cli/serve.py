@@ -1,9 +1,17 @@
 """`tvai-mca serve`: vLLM's OpenAI-compatible server, with our attention."""
 
+import os
 from argparse import Namespace
 
 from tvai_mca.cli.model import given_settings
 from tvai_mca.vllm import engine_options
+
+# On one machine, the sockets between vLLM's own processes stay on the loopback address too.
+_AMONG_PROCESSES = {
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
 
 
 def run(options: Namespace) -> None:
@@ -20,6 +28,9 @@ def run(options: Namespace) -> None:
     serve.set_defaults(host="127.0.0.1", worker_cls=ours["worker_cls"])
     args = parser.parse_args(["serve", options.model, *options.passed_on])
     args.additional_config = args.additional_config | ours["additional_config"]
+    if args.nnodes == 1 and args.distributed_executor_backend != "ray":
+        for name, value in _AMONG_PROCESSES.items():
+            os.environ.setdefault(name, value)
     configure_logging_from_args(args)
     command.validate(args)
     command.cmd(args)

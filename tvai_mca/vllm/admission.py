@@ -20,7 +20,13 @@ from vllm.v1.engine.input_processor import InputProcessor
 from tvai_mca.hf.install.wrap import Stock, wrap
 from tvai_mca.plan import unspread
 from tvai_mca.vllm import KEY
-from tvai_mca.vllm.service import Service
+from tvai_mca.vllm.service import Prompt, Service, checked
+
+_STEP_LIMITS = (
+    "max_num_batched_tokens",
+    "max_num_scheduled_tokens",
+    "long_prefill_token_threshold",
+)
 
 
 @functools.cache
@@ -36,6 +42,7 @@ class Gate:
     def __init__(self, processor: Any) -> None:
         self._config, self._renderer = processor.vllm_config, processor.renderer
         self._service = Service.of(self._config)
+        self._default_limit = self._config.model_config.get_diff_sampling_param().get("max_tokens")
 
     def check_arguments(self, extra_args: Any, beam_search: bool) -> None:
         with self._refusing(()):
@@ -49,28 +56,36 @@ class Gate:
     def admit(
         self, ids: Sequence[int], places: Iterable[Any], hashes: Sequence[str], params: Any
     ) -> None:
-        """It lowers a `max_tokens` that stands for "as many as fit"."""
-        options, most_keys = self._config.scheduler_config, self._config.model_config.max_model_len
-        chunk = min(
-            options.max_num_batched_tokens, options.long_prefill_token_threshold or most_keys
-        )
+        """Raise, or leave `params` as the engine must get them."""
         with self._refusing(hashes):
-            prompt = self._service.prompt(
-                ids, places, self._service.settings_for(params.extra_args)
-            )
-            if (whole := np.diff(prompt.cuts).max()) > chunk:
+            params.extra_args = checked(params.extra_args)  # only plain values travel unchanged
+            settings = self._service.settings_for(params.extra_args)
+            prompt = self._service.prompt(ids, places, settings)
+            self._check_images(prompt)
+            self._fit(prompt, params)
+
+    def _check_images(self, prompt: Prompt) -> None:
+        options, whole = self._config.scheduler_config, np.diff(prompt.cuts).max()
+        for name in _STEP_LIMITS:
+            if 0 < (getattr(options, name) or 0) < whole:
                 raise ValueError(
                     f"an image's {whole} tokens see each other, so they must run in one step, and "
-                    f"this server runs at most {chunk}; raise --max-num-batched-tokens"
+                    f"this server's {name} is {getattr(options, name)}"
                 )
-            most = unspread(most_keys, prompt.fork)[0] - len(ids) + 1
-            if params.max_tokens is None or params.max_tokens >= most_keys - len(ids):
-                params.max_tokens = min(most_keys - len(ids), most)
-            if (asked := max(params.max_tokens, params.min_tokens)) > most:
-                raise ValueError(
-                    f"with contrast each new token takes two of the context's {most_keys} places, "
-                    f"so {most} fit after this prompt of {len(ids)}, and the request wants {asked}"
-                )
+
+    def _fit(self, prompt: Prompt, params: Any) -> None:
+        """A limit that the request did not set, or that is the whole context, is lowered to fit."""
+        most_keys, length = self._config.model_config.max_model_len, prompt.tokens.length
+        most = unspread(most_keys, prompt.fork)[0] - length + 1
+        if params.max_tokens is None or params.max_tokens >= most_keys - length:
+            params.max_tokens = min(most_keys - length, most)
+        elif params.max_tokens == self._default_limit:
+            params.max_tokens = min(params.max_tokens, most)
+        if (asked := max(params.max_tokens, params.min_tokens)) > most:
+            raise ValueError(
+                f"with contrast each new token takes two of the context's {most_keys} places, so "
+                f"{most} fit after this prompt of {length}, and the request wants {asked}"
+            )
 
     @contextlib.contextmanager
     def _refusing(self, hashes: Sequence[str]) -> Iterator[None]:

@@ -33,7 +33,8 @@ class Attention(backend.AttentionImpl):
         others["a quantised cache"] = None if kv_cache_dtype == "auto" else kv_cache_dtype
         if odd := [name for name, value in others.items() if value is not None]:
             raise ValueError(f"tvai_mca cannot serve attention with {', '.join(odd)}")
-        self.num_heads, self.head_size, self.scale = num_heads, head_size, scale
+        self.num_heads, self.num_kv_heads = num_heads, num_kv_heads
+        self.head_size, self.scale = head_size, scale
         self.window, self.softcap = sliding_window, logits_soft_cap or None
 
     def bind(self, gains: Tensor, biases: Tensor, backend: str | None) -> None:

@@ -70,10 +70,10 @@ class Seats:
         self.service, self.windows, self.heads, self.device = service, windows, heads, device
         (n_seats, self.most_keys), mca = size, service.settings.mca
         self._prompts: dict[int, Prompt] = {}
-        self._forks, self._planned = np.zeros((2, n_seats), np.int64)
-        # By seat and column. Only the parts that get written take any memory.
-        self._rows = np.zeros((len(windows), PLANES, *size), np.int32)
-        self._positions = np.zeros(size, np.int32)
+        self._forks = np.zeros(n_seats, np.int64)
+        # For each column of a seat: its position, and then its row of the plan under each window.
+        self._no_rows = np.zeros((0, 1 + len(windows) * PLANES), np.int32)
+        self._planned = [self._no_rows] * n_seats
 
         zeros = functools.partial(torch.zeros, device=device, dtype=torch.int32)
         self._tables = Plan(
@@ -104,9 +104,9 @@ class Seats:
     def step(self, work: Work, table: Tensor, padding: int = 0) -> Step:
         """Plan a step, with `padding` more rows that do nothing, as a captured graph has them."""
         first, stop = self._column_range(work)
-        for i in np.flatnonzero(stop > self._planned[work.seats]):
-            self._plan(int(work.seats[i]), int(work.done[i] + work.counts[i]))
         order = np.argsort(work.prefilling, kind="stable")
+        ranges = (x[order].tolist() for x in (work.seats, first, stop))
+        planned = np.concatenate([self._no_rows, *map(self._rows, *ranges)]).T
         widths = (stop - first)[order]
         starts = np.append(0, widths.cumsum())
         request = order.repeat(widths)
@@ -119,12 +119,12 @@ class Seats:
         twinned = query[twin]
         query[twin] = np.arange(n_tokens, len(column))
         columns, positions = np.full(n_rows, -1), np.zeros(n_rows, np.int32)
-        columns[query], positions[query] = column, self._positions[seat, column]
+        columns[query], positions[query] = column, planned[0]
         last = starts[1:] - 1
         last = last[twin[last]]
         contrasts = np.stack([request[last], query[last], seat[last]])
 
-        rows = self._rows[:, :, seat, column]
+        rows = planned[1:].reshape(len(self.windows), PLANES, len(column))
         if self.service.settings.mca:  # rows with like ranges share a tile
             by_stop = np.lexsort((rows[0, STOP], np.arange(len(order)).repeat(widths)))
             rows, query = rows[:, :, by_stop], query[by_stop]
@@ -153,6 +153,11 @@ class Seats:
         forks = self._forks[work.seats]
         return spread(work.done, forks), spread(work.done + work.counts, forks)
 
+    def _rows(self, seat: int, first: int, stop: int) -> np.ndarray:
+        if stop > len(self._planned[seat]):
+            self._plan(seat, unspread(stop, self._prompts[seat].fork)[0])
+        return self._planned[seat][first:stop]
+
     def _plan(self, seat: int, length: int) -> None:
         """Plan a row for every column of the first `length` tokens, and of some more."""
         prompt = self._prompts[seat]
@@ -165,12 +170,12 @@ class Seats:
         if prompt.fork < MAX_KEYS:
             fork, boosted = Fork(prompt.fork, twins), twins
         sort = self._tables.key_order is not None
-        for rows, size in zip(self._rows, self.windows, strict=True):
+        planes = [tokens.positions().gather(1, queries)]
+        for size in self.windows:
             window = None if size is None else Window(size)
             plan = keys.plan(boosted, sort=sort, queries=queries, window=window, fork=fork)
-            rows[:, seat, :n_columns] = plan.rows_by_query()[0].numpy()
-        self._positions[seat, :n_columns] = tokens.positions()[0, queries[0]].numpy()
-        self._planned[seat] = n_columns
+            planes.append(plan.rows_by_query()[0])
+        self._planned[seat] = torch.cat(planes).int().T.contiguous().numpy()
         for name in ("key_order", "labels"):
             table, own = getattr(self._tables, name), getattr(plan, name)
             if table is not None:

@@ -81,8 +81,8 @@ class Service:
         return settings.gamma != 1 or is_boosting(settings, self.size.depth)
 
     def settings_for(self, extra_args: Mapping[str, Any] | None) -> Settings:
-        own = {k: x for k, x in (extra_args or {}).items() if str(k).startswith(PREFIX)}
-        return self._changed(frozenset(_read(*argument) for argument in own.items()))
+        ours = (pair for pair in checked(extra_args).items() if _is_ours(pair[0]))
+        return self._changed(frozenset((name.removeprefix(PREFIX), x) for name, x in ours))
 
     def read(self, request: Any, settings: Settings | None = None) -> Prompt:
         """For a request that the front end has admitted, as the scheduler or a worker gets it."""
@@ -132,8 +132,16 @@ def _servable(settings: Settings) -> Settings:
     return settings
 
 
-def _read(argument: str, value: Any) -> tuple[str, Any]:
-    """One of a request's arguments as a checked keyword of `configure`."""
+def checked(extra_args: Mapping[str, Any] | None) -> dict[str, Any]:
+    """A request's arguments, with ours as plain numbers, texts and tuples."""
+    return {k: _read(k, x) if _is_ours(k) else x for k, x in (extra_args or {}).items()}
+
+
+def _is_ours(argument: object) -> bool:
+    return str(argument).startswith(PREFIX)
+
+
+def _read(argument: str, value: Any) -> Any:
     name = argument.removeprefix(PREFIX)
     if name not in _PER_REQUEST:
         known = ", ".join(PREFIX + own for own in _PER_REQUEST)
@@ -141,14 +149,14 @@ def _read(argument: str, value: Any) -> tuple[str, Any]:
     if name == "preset":
         if not isinstance(value, str) or value not in PRESETS:  # so never the name of a file
             raise ValueError(f"{argument} must be one of {', '.join(PRESETS)}; got {value!r}")
-        return name, value
+        return str(value)
     try:
         if isinstance(value, str) and name.endswith("layers"):
             value = FIELDS[name].metadata["parse"](value)
         value = FIELDS[name].metadata["check"](value)
     except ValueError as error:
         raise ValueError(f"{argument} {error}") from None
-    limit = {"instruction_start": MAX_KEYS} | dict.fromkeys(_STRENGTHS, _STRONGEST)
-    if name in limit and abs(value) > limit[name]:
-        raise ValueError(f"{argument} must be at most {limit[name]} in size; got {value}")
-    return name, value
+    limit = _STRONGEST if name in _STRENGTHS else MAX_KEYS
+    if abs(max(value, default=0) if isinstance(value, tuple) else value) > limit:
+        raise ValueError(f"{argument} must be at most {limit} in size; got {value}")
+    return value

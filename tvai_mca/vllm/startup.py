@@ -41,6 +41,8 @@ def _our_config(create: Stock, args: Any, given: dict[str, Any]) -> Any:
     importlib.import_module("tvai_mca.vllm.attention")
     importlib.import_module("tvai_mca.vllm.admission").install()
     args.attention_backend = "CUSTOM"
+    if args.max_model_len is None:  # as long as fits: windowed layers keep more keys than stock's
+        args.max_model_len = -1
     config = create()
     _refuse(_unsupported_config(config))
 

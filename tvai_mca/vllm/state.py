@@ -19,6 +19,8 @@ from tvai_mca.vllm.attention import Attention
 from tvai_mca.vllm.batch import Seats, Step, Work
 from tvai_mca.vllm.service import Service
 
+# Contrast makes several copies of its rows of logits, so it takes this many requests at a time.
+_AT_ONCE = 128
 _NO_WORK = Work._make(np.zeros((4, 0), np.int64))
 
 
@@ -110,7 +112,7 @@ class State(DefaultModelState):
 
     def compute_sample_logits(self, hidden_states: Tensor) -> Tensor:
         """This comes before grammars and penalties, and log-probabilities are read from it."""
-        every_row, self.hidden, self._cut_off.latest = self.hidden, None, None
+        every_row, self.hidden, self._cut_off.due = self.hidden, None, []
         if self._step is None or every_row is None or not len(self._step.twinned):
             return super().compute_sample_logits(hidden_states)
         places, twins, seats = self._step.contrasts
@@ -124,13 +126,12 @@ class State(DefaultModelState):
 
     def _contrasted(self, own: Tensor, twins: Tensor, places: Tensor, seats: Tensor) -> Tensor:
         logits = super().compute_sample_logits(torch.cat([own, twins]))
-        both = torch.stack([logits[places], logits[len(own) :]], dim=1)
-        contrast, logits = (
-            Contrast(*self.seats.contrast[:, seats, None]),
-            logits[: len(own)].float(),
-        )
-        logits[places] = contrast.combine(both)[:, 0]
-        self._cut_off.latest = contrast, places
+        logits, of_twins = logits[: len(own)].float(), logits[len(own) :]
+        parts = (x.split(_AT_ONCE) for x in (places, seats, of_twins))
+        for rows, own_seats, boosted in zip(*parts, strict=True):
+            contrast = Contrast(*self.seats.contrast[:, own_seats, None])
+            logits[rows] = contrast.combine(torch.stack([logits[rows], boosted], dim=1))[:, 0]
+            self._cut_off.due.append((contrast, rows))
         return logits
 
     def _fill_twins(self, by_row: Tensor, batch: Any) -> None:
@@ -144,15 +145,15 @@ class _CutOff(LogitsProcessor):
 
     def __init__(self, service: Service) -> None:
         self.service = service
-        self.latest: tuple[Contrast, Tensor] | None = None
+        self.due: list[tuple[Contrast, Tensor]] = []
 
     def add_request(self, req_idx: int, sampling_params: Any) -> bool:
         return self.service.settings_for(sampling_params.extra_args).gamma != 1
 
     def apply(self, logits: Tensor, ctx: Any) -> Tensor:
-        if self.latest is not None:
-            (contrast, places), self.latest = self.latest, None
-            logits[places] = contrast.cut(logits[places])
+        while self.due:
+            contrast, rows = self.due.pop()
+            logits[rows] = contrast.cut(logits[rows])
         return logits
 
 

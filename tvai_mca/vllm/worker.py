@@ -54,7 +54,7 @@ class Runner(StockRunner):
 class Worker(StockWorker):
     def init_device(self) -> None:
         super().init_device()
-        self.model_runner.__class__ = Runner  # vLLM has no setting for the runner's class
+        self.model_runner.__class__ = Runner  # the CPU's worker has no hook for this
 
     def compile_or_warm_up_model(self) -> Any:
         times = super().compile_or_warm_up_model()

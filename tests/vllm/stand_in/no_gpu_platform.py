@@ -36,7 +36,15 @@ class Platform(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, config):
-        asynchronous = config.scheduler_config.async_scheduling
+        """Keep the async scheduler and the graph's split at attention, which a CPU would drop."""
+        compilation, asynchronous = (
+            config.compilation_config,
+            config.scheduler_config.async_scheduling,
+        )
+        mode, backend = compilation.mode, compilation.backend
         super().check_and_update_config(config)
         config.scheduler_config.async_scheduling = asynchronous
-        config.compilation_config.custom_ops = ["none"]
+        compilation.mode, compilation.backend = mode, backend
+        compilation.custom_ops, compilation.compile_sizes = ["none"], []
+        for name, value in vars(compilation.pass_config).items():  # the fusions are for CUDA
+            setattr(compilation.pass_config, name, False if value is True else value)
