@@ -23,20 +23,20 @@ _STAY = contextlib.nullcontext()
 
 def forward(call: Call, saved: Tensor | None, sums: Tensor | None = None) -> Tensor:
     with _on_device_of(call.q):
-        out = torch.empty_like(call.q)
+        out = call.output()
         if call.q.shape[2] > DECODE_QUERIES:
             return prefill(call, out, saved)
         decode(call, out, saved, sums)
         return out
 
 
-def paged(call: Call, out: Tensor) -> None:
+def paged(call: Call) -> None:
     assert call.pages is not None
     with _on_device_of(call.q):
         if call.pages.n_steps:  # first, since a chunk may share a page that a step completes
-            decode(call, out, None, None)
+            decode(call, call.output(), None, None)
         if call.pages.n_steps < len(call.pages.entries):
-            prefill(call, out, None)
+            prefill(call, call.output(), None)
 
 
 def log_sum_exp(call: Call, saved: Tensor) -> Tensor:

@@ -37,8 +37,9 @@ class _Gathers(NamedTuple):
 _latest: tuple[_Gathers, ...] = ()
 
 
-def attend_gathered(call: Call, out: Tensor, attend: Callable[[Call], Tensor]) -> None:
+def attend_gathered(call: Call, attend: Callable[[Call], Tensor]) -> None:
     assert call.pages is not None
+    out = call.output()
     parts = _parts_of(call.pages, call.plan, call.k.shape)
     if call.fresh is not None:
         for part in parts:

@@ -7,7 +7,7 @@ A backend is a module with four functions:
     backward(call, given)       the gradients that `plan.Backward` describes
     rotate(x, cos, sin)         RoPE
 
-Only `forward` is given a call with `fresh` keys. The Triton backend also has `paged(call, out)`.
+Only `forward` is given a call with `fresh` keys. The Triton backend also has `paged(call)`.
 """
 
 import functools
@@ -29,7 +29,7 @@ _MODULES = {"triton": "tvai_mca.kernels.backend", "torch": "tvai_mca.chunked"}
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
 _MAX_KERNEL_DIM = 256
 
-# A `Call` without `fresh` and `pages`, flattened.
+# A `Call` without `fresh`, `pages` and `out`, flattened.
 _CALL = (
     "Tensor q, Tensor k, Tensor v, Tensor rows, Tensor? query_order, Tensor? key_order, "
     "Tensor? labels, Tensor? forks, float scale, Tensor? gains, Tensor? cos, Tensor? sin, "
@@ -63,13 +63,13 @@ def attend(call: Call, backend: str) -> Tensor:
     return _module(backend).forward(call, None)
 
 
-def attend_paged(call: Call, out: Tensor, backend: str) -> None:
-    """Run a call that has `pages`, without gradients, and fill the planned rows of `out`."""
+def attend_paged(call: Call, backend: str) -> None:
+    """Run a call that has `pages`, without gradients, and fill the planned rows of `call.out`."""
     if backend == "triton":
         _check_supported(call, backend)
-        _module(backend).paged(call, out)
+        _module(backend).paged(call)
     else:
-        attend_gathered(call, out, lambda part: attend(part, backend))
+        attend_gathered(call, lambda part: attend(part, backend))
 
 
 def attend_with_lse(call: Call, backend: str) -> tuple[Tensor, Tensor]:
@@ -142,12 +142,12 @@ def _module(backend: str) -> ModuleType:
 
 
 def _flatten(call: Call) -> tuple[Any, ...]:
-    return *call[:3], *call.plan, *call[4:-2]
+    return *call[:3], *call.plan, *call[4:-3]
 
 
 def _unflatten(flat: Any) -> Call:
     end = 3 + len(Plan._fields)
-    return Call._make((*flat[:3], Plan._make(flat[3:end]), *flat[end:], None, None))
+    return Call._make((*flat[:3], Plan._make(flat[3:end]), *flat[end:], None, None, None))
 
 
 def _split(args: tuple[Any, ...]) -> tuple[Call, str, Backward]:

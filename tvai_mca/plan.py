@@ -111,6 +111,7 @@ class Call(NamedTuple):
         shape (S,), (B or 1, S) or (B or 1, H, S), and is given only if the plan has labels.
     softcap: c in s = c·tanh(s / c), which comes before the boost.
     fresh, pages: for inference on a cache, which holds rotated keys.
+    out: room for the output, which a backend may use. A paged call must have it.
     """
 
     q: Tensor
@@ -125,6 +126,10 @@ class Call(NamedTuple):
     biases: Tensor | None = None
     fresh: Fresh | None = None
     pages: Pages | None = None
+    out: Tensor | None = None
+
+    def output(self) -> Tensor:
+        return torch.empty_like(self.q) if self.out is None else self.out
 
     def written(self) -> "Call":
         """Put any fresh keys and values in an unpaged cache, and return what is left to do."""

@@ -81,7 +81,7 @@ def paged_call(split, qkv, page_size):
 
 def run(call, backend):
     out = torch.full_like(call.q, torch.nan)
-    ops.attend_paged(call, out, backend)
+    ops.attend_paged(call._replace(out=out), backend)
     return out
 
 

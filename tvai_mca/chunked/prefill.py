@@ -37,7 +37,7 @@ class _Work(NamedTuple):
 
 def forward(call: Call, lse: Tensor | None, fused: bool = True) -> Tensor:
     """Return the output. `lse`, (B, H, Lq) in row order, is filled on a CPU or if not `fused`."""
-    out = torch.empty_like(call.q)
+    out = call.output()
     if lse is not None:
         lse.zero_()
     for piece, work, query_order, key_order in _schedule(call, fused):

@@ -66,7 +66,7 @@ def record(model: Any) -> Iterator[Ratios]:
 def of_rows(call: Call, rows: Tensor, plan: Plan) -> Call:
     """The call for these of its queries, (B, n), whose plan is given."""
     q = call.q.take_along_dim(rows.to(call.q.device)[:, None, :, None], dim=2)
-    return call._replace(q=q, plan=plan.to(q.device))
+    return call._replace(q=q, plan=plan.to(q.device), out=None)
 
 
 class _Recorder:

@@ -136,7 +136,7 @@ class _Judge:
 
     def _judge(self, call: Call, backend: str, d_out: Tensor | None, name: str) -> Tensor:
         def with_inputs(function: Callable[[Call], Tensor]) -> Callable[..., Tensor]:
-            return lambda q, k, v: function(call._replace(q=q, k=k, v=v))
+            return lambda q, k, v: function(call._replace(q=q, k=k, v=v, out=None))
 
         ours = functools.partial(ops.attend, backend=backend)
         results, parities = compare(with_inputs(ours), with_inputs(eager_call), call[:3], d_out)

@@ -24,7 +24,7 @@ def attend_on_pages(call: Call, backend: str) -> Tensor:
     ]
     paged = on_pages(entries, page_size=16)._replace(gains=call.gains, biases=call.biases)
     out = torch.empty_like(paged.q)
-    ops.attend_paged(paged, out, backend)
+    ops.attend_paged(paged._replace(out=out), backend)
     return out[0].unflatten(1, (batch, n_queries)).transpose(0, 1)
 
 

@@ -68,8 +68,9 @@ class Attention(backend.AttentionImpl):
             biases=self.biases,
             fresh=Fresh(_as_one_entry(key), _as_one_entry(value), step.columns),
             pages=step.pages,
+            out=_as_one_entry(output),
         )
-        ops.attend_paged(call, _as_one_entry(output), self.backend)
+        ops.attend_paged(call, self.backend)
         return output
 
 

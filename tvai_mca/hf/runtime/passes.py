@@ -159,14 +159,17 @@ def attention(
         raise ValueError(f"{NAME} takes the sliding window from the config, not {sliding_window}")
 
     q, k, v = ops.autocast(query, key, value)
-    (_, heads, _, dim), device = q.shape, q.device
+    (batch, heads, rows, dim), device = q.shape, q.device
     (plan, columns), (gains, biases) = tvai.routes.on(device)[group], tvai.boosts.on(device)[layer]
     if gains is not None and gains.ndim == 3 and gains.shape[1] != heads:
         gains, biases = (_own_heads(table, heads, *tvai.head_share) for table in (gains, biases))
     scale = dim**-0.5 if scaling is None else scaling
     backend = ops.choose_backend(tvai.backend, device, dim)
     k, v, fresh = tvai.keys(layer, group, Fresh(k, v, columns), device)
-    call = Call(q, k, v, plan, scale, gains, softcap=softcap, biases=biases, fresh=fresh)
+    out = None  # as q is laid out, unless the model would then have to copy it
+    if rows > 1 and q.stride(1) > q.stride(2):
+        out = q.new_empty(batch, rows, heads, dim).transpose(1, 2)
+    call = Call(q, k, v, plan, scale, gains, softcap=softcap, biases=biases, fresh=fresh, out=out)
     return tvai.attend(layer, group, call, backend).transpose(1, 2), None
 
 
