@@ -12,6 +12,7 @@ import pytest
 from PIL import Image
 
 from tests.support.commands import SCENES, in_two_processes
+from tvai_mca.benchmarks import captioning
 from tvai_mca.cli import caption as command
 from tvai_mca.cli import main
 from tvai_mca.eval.engine import Answer, BadPictureError
@@ -255,6 +256,13 @@ def test_captions_are_those_of_eval_and_can_be_scored(cli, model, chair, coco, s
     assert dict(rows_of(str(tmp_path / "c.jsonl"))) == expected
     scoring = "--coco", coco, "--synonyms", synonyms
     assert "5 captions of 5 images" in cli("score", "chair", tmp_path / "c.jsonl", *scoring)
+
+
+def test_the_benchmark_runs_both_ways(model, coco, capsys):
+    captioning.main(["speed", str(coco), "--photos=2", "--presets=off", *map(str, model)])
+    loop, ours = (line.split() for line in capsys.readouterr().out.splitlines())
+    assert (loop[0], loop[-4], ours[0]) == ("loop", "1.00×", "caption")
+    assert loop[-3] == ours[-3]  # words
 
 
 def test_two_processes_write_the_samples_that_a_resumed_one_does(cli, model, coco, tmp_path):

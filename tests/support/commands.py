@@ -87,7 +87,7 @@ def model(tiny_model, monkeypatch):
     monkeypatch.setattr(
         transformers.AutoProcessor,
         "from_pretrained",
-        lambda name: (_processor if name == str(tiny_model) else load)(name),
+        lambda name, **how: (load if how or name != str(tiny_model) else _processor)(name, **how),
     )
     return "--model", tiny_model, "--dtype", "float32", "--max-new-tokens", 5
 
