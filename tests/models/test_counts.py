@@ -66,7 +66,7 @@ def test_a_decode_step_is_one_launch_a_layer_and_two_if_the_keys_are_split(
 @needs_triton
 @pytest.mark.parametrize("family", ["llava", "gemma3", "glm4v"])
 def test_a_contrast_prefill_writes_the_cache_once_and_copies_nothing_else(work, family):
-    model, batch = ours(family, TVAI, "triton"), make_batch(family, "3I4", "2I1")
+    model, batch = ours(family, TVAI, "triton"), make_batch(family, "7I4", "2I1")
     generate(model, batch, 1)
     assert work() == [["index_copy_", "index_copy_", "forward_kernel"]] * DEPTH
 
