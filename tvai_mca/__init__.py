@@ -9,7 +9,7 @@ from tvai_mca.method.grids import Grid
 from tvai_mca.method.settings import Settings
 from tvai_mca.positions import grid_positions
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Blocks",
     "Family",
