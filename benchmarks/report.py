@@ -211,7 +211,7 @@ def _compiler_section(file: Path) -> str:
             continue
         counts = ", ".join(str(loop["instructions"]) for loop in r["loops"])
         kernel = r["kernel"].removesuffix("_kernel") + ", twin" * (r["pass"] == "twin")
-        kernel += ", tables" * ("tables" in r["features"])
+        kernel += "".join(f", {name}" for name in ("tables", "pages") if name in r["features"])
         cells = r["target"], r["dim"], kernel, f"{r['shared_bytes'] / 1024:.0f} KiB", r["registers"]
         rows.append([*map(str, cells), counts, str(sum(loop["spills"] for loop in r["loops"]))])
     about = f"Static counts from triton {reports[0]['triton']}, in bfloat16. They are not timings."

@@ -93,6 +93,12 @@ def test_the_taller_decode_tile_fits_with_a_table_for_each_head():
     assert compile_kernels("sm89", 128, ALL_FEATURES, passes="decode twin", more="--fit --group 17")
 
 
+@pytest.mark.parametrize(("target", "dim"), [("sm89", 256), ("gfx942", 128)])
+def test_a_servers_kernels_fit(target, dim):
+    reports = compile_kernels(target, dim, "tables mca pages", passes="prefill twin", more="--fit")
+    assert reports.keys() == {"store", "forward", "decode"}
+
+
 def test_lengths_spans_and_gains_cause_no_compilation():
     program = """
 import torch, tvai_mca

@@ -114,9 +114,9 @@ def test_a_prefill_is_right_however_it_is_cut(monkeypatch, threads, scheme):
 
 @pytest.mark.parametrize("spare", [0, 3], ids=["lines", "odd-strides"])
 def test_paged_steps_gathered_a_few_at_a_time(monkeypatch, spare):
-    def on_other_strides(call, out, attend):
+    def on_other_strides(call, attend):
         k, v = (torch.cat([x, x[..., :spare]], dim=3)[..., :16] for x in (call.k, call.v))
-        gathered.attend_gathered(call._replace(k=k, v=v), out, attend)
+        gathered.attend_gathered(call._replace(k=k, v=v), attend)
 
     monkeypatch.setattr(ops, "attend_gathered", on_other_strides)
     monkeypatch.setattr(gathered, "_PART", 2 * 2 * 60 * 16)
