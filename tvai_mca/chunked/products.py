@@ -11,16 +11,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-# With fewer elements to read or more rows, the usual products are as fast. Keys that have just
-# been widened are in the CPU's cache, so there it takes fewer rows.
-_MANY_ELEMENTS, _FEW_ROWS, _FEW_ROWS_WIDENED = 2**15, 8, 2
+# With fewer elements to read or more rows, the usual products are as fast. For the scores that
+# takes fewer rows with several threads, or with keys that are in the CPU's cache from widening.
+_MANY_ELEMENTS, _FEW_ROWS, _FEWEST_ROWS = 2**15, 8, 2
 # A product adds its terms one after another, so its rounding grows with their number.
 _MOST_TERMS = 2**14
 
 
 def scores(q: Tensor, k: Tensor, keys: slice, scale: float) -> Tensor:
     """scale · q·k, in float32 or wider."""
-    few_rows = _FEW_ROWS if k.itemsize >= 4 else _FEW_ROWS_WIDENED
+    few_rows = _FEW_ROWS if k.itemsize >= 4 and torch.get_num_threads() == 1 else _FEWEST_ROWS
     k = flat(k, keys)
     heads, _, dim = k.shape
     q = widen(q).reshape(heads, -1, dim)
