@@ -45,6 +45,7 @@ def test_real_smolvlm():
     photo = Image.fromarray(skimage.data.astronaut())
     methods = {"preset": "generic", "alpha": 0.93, "gamma": 1.5}, OFF, DEFAULT
     asks = [Ask((photo, "Describe the image."), method, 12) for method in methods]
+    asks[0] = asks[0]._replace(system="You are brief.")  # which needs the Hub's chat template
     model, settings = smolvlm.SMOLVLM, {"preset": "smolvlm-256m"}
     options = {"mm_processor_kwargs": {"do_image_splitting": False}, "max_num_batched_tokens": 83}
     with engine(model, settings, **options, limit_mm_per_prompt={"image": 1}) as llm:

@@ -69,6 +69,7 @@ def _service(config: Any, changes: dict[str, Any]) -> Service:
 
 def _unsupported_options(args: Any) -> dict[str, Any]:
     plugins = os.environ.get("VLLM_PLUGINS", KEY).split(",")
+    context_parts = args.prefill_context_parallel_size * args.decode_context_parallel_size
     return {
         "speculative decoding": args.speculative_config,
         "a KV connector": args.kv_transfer_config or args.kv_offloading_size,
@@ -78,9 +79,7 @@ def _unsupported_options(args: Any) -> dict[str, Any]:
         "prompt embeddings": args.enable_prompt_embeds,
         "pipeline parallelism": args.pipeline_parallel_size > 1,
         "data parallelism; start a server for each replica": args.data_parallel_size > 1,
-        "context parallelism": args.prefill_context_parallel_size
-        * args.decode_context_parallel_size
-        > 1,
+        "context parallelism": context_parts > 1,
         "another attention backend": args.attention_backend not in (None, "CUSTOM"),
         "another scheduler": args.scheduler_cls,
         "the Rust front end": os.environ.get("VLLM_USE_RUST_FRONTEND", "0") != "0",
