@@ -23,6 +23,7 @@ from tests.support.models import (
 )
 from tvai_mca.benchmarks.tiny_models import make_batch, make_model
 from tvai_mca.benchmarks.two_pass import TwoPass
+from tvai_mca.hf.compat import CACHE
 
 
 def two_pass_search(family, batch, method, new_tokens, **options):
@@ -145,6 +146,6 @@ def test_twins_of_cached_tokens_are_refused():
     """The image that ends one row has twins, and the other row has fewer new tokens."""
     model, batch = ours("llava", with_mca(TVAI)), make_batch("llava", "3I", "5", side="right")
     cache = transformers.DynamicCache()
-    model(input_ids=batch["input_ids"][:, :3], past_key_values=cache)
+    model(input_ids=batch["input_ids"][:, :3], **{CACHE: cache})
     with pytest.raises(ValueError, match="as many as any row's last block or image"):
-        generate(model, batch, past_key_values=cache)
+        generate(model, batch, **{CACHE: cache})
