@@ -79,12 +79,13 @@ def test_a_second_turn_that_runs_part_of_an_image_again():
 def test_beams_past_the_window():
     batch, options = make_batch("gemma3", "9I4"), {"num_beams": 3, "return_dict_in_generate": True}
     model = ours("gemma3")
-    output = model.generate(**batch, max_new_tokens=50, output_logits=True, **options)
-    followed = [
-        step[beam][None] for step, beam in zip(output.logits, output.beam_indices[0], strict=True)
-    ]
-    assert (output.beam_indices[0, 30:].diff() != 0).any()
-    forced = {"prefix_allowed_tokens_fn": lambda _, ids: [int(output.sequences[0, len(ids)])]}
+    options |= {"num_return_sequences": 3, "output_logits": True}
+    output = model.generate(**batch, max_new_tokens=50, **options)
+    swaps, row = (output.beam_indices[:, 30:].diff() != 0).sum(dim=1).max(dim=0)
+    assert swaps
+    beams, tokens = output.beam_indices[row], output.sequences[row]
+    followed = [step[beam][None] for step, beam in zip(output.logits, beams, strict=True)]
+    forced = {"prefix_allowed_tokens_fn": lambda _, ids: [int(tokens[len(ids)])]}
     assert_close(followed, list(generate(model, batch, 50, **forced).logits))
 
 
