@@ -135,7 +135,7 @@ def dq_kernel(
     q_tile = load_tile(q, batch, head, rows.query, live, SPEC)
     rest = None if q_rest is None else load_tile(q_rest, batch, head, rows.query, live, SPEC)
     queries = Queries(q_tile, head, rows, scale * LOG2_E, cap)
-    keys = Keys(k, v, head // SPEC.group, tables, Rotary(None, None, 0))
+    keys = Keys(k, v, head // SPEC.group, tables, Rotary(None, None, 0), None)
     state = tl.zeros((SPEC.block_m, SPEC.block_d), tl.float32), tl.zeros(index.shape, tl.float32)
     context = (queries, keys, Upstream(d_out_tile, row_lse, row_delta), Rests(rest, k_rest))
     total, ds_sum = walk_keys(_dq_step, None, state, context, tables, rows, SPEC)

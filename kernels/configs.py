@@ -31,7 +31,6 @@ class Spec(NamedTuple):
     block_n: tl.constexpr
     block_d: tl.constexpr
     stages: tl.constexpr
-    tma: tl.constexpr
     ptx: tl.constexpr  # whether inline PTX can run
 
 
@@ -133,7 +132,7 @@ def _specify(
         tiles = tiles._replace(block_n=max(16, tiles.block_n // 2), stages=min(tiles.stages, 2))
     fields = heads, group, dim, rotary_dim, align, page, few, tiles.block_m, tiles.block_n, block_d
     has_ptx = card.kind not in ("amd", "interpreter")
-    return Spec(*map(tl.constexpr, (*fields, tiles.stages, tiles.tma, has_ptx))), tiles
+    return Spec(*map(tl.constexpr, (*fields, tiles.stages, has_ptx))), tiles
 
 
 def tiles_of(card: Gpu, key: str) -> Tiles:

@@ -73,7 +73,7 @@ def decode_kernel(
     q_tile = load_rotated(q, entry, head, rows.query, valid, rotary, SPEC)
     heads = kv_head if SPEC.group == 1 else head[:, None]
     queries = Queries(q_tile, heads, rows, scale * LOG2_E, cap)
-    keys = Keys(k, v, kv_head, tables, Rotary(cos, sin, 0))
+    keys = Keys(k, v, kv_head, tables, Rotary(cos, sin, 0), None)
 
     span = key_span(rows.start, rows.stop, rows.fork)
     share = tl.cdiv(tl.cdiv(span.stop - span.start, SPEC.block_n), n_splits) * SPEC.block_n

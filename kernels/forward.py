@@ -30,8 +30,8 @@ from tvai_mca.plan import Call
 
 @triton.jit(do_not_specialize=[*SIZES, *CHUNKS, "n_keys"], do_not_specialize_on_alignment=UNALIGNED)
 def forward_kernel(
-    q, k, v, out, lse, cos, sin, scale, cap, n_keys, pages, first_chunk, n_entries,
-    plan, gains, biases, strides, n_queries, n_slots,
+    q, k, v, k_described, v_described, out, lse, cos, sin, scale, cap, n_keys,
+    pages, first_chunk, n_entries, plan, gains, biases, strides, n_queries, n_slots,
     SPEC: tl.constexpr,
 ):  # fmt: skip
     batch, head, index, valid = locate_rows(pages, first_chunk, n_entries, n_queries, SPEC)
@@ -42,7 +42,8 @@ def forward_kernel(
     rotary = Rotary(cos, sin, n_keys - n_queries)
     q_tile = load_rotated(q, entry, head, rows.query, live, rotary, SPEC)
     queries = Queries(q_tile, head, rows, scale * LOG2_E, cap)
-    keys = Keys(k, v, head // SPEC.group, tables, Rotary(None, None, 0))
+    described = None if k_described is None else (k_described, v_described)
+    keys = Keys(k, v, head // SPEC.group, tables, Rotary(None, None, 0), described)
     state = empty_softmax(SPEC.block_d, SPEC)
     state = walk_keys(attend, gave_up, state, (queries, keys), tables, rows, SPEC)
 
@@ -66,12 +67,11 @@ def prefill(call: Call, out: Tensor, lse: Tensor | None) -> Tensor:
     if lse is None and not paged and 0 < tiles.vendor_from <= n_queries:  # noqa: SIM102
         if (by_vendor := vendor_prefill(call._replace(fresh=None))) is not None:
             return by_vendor
-    keys = (
-        describe(x, tiles.block_n, spec.block_d.value) if tiles.tma else strided(x) for x in (k, v)
-    )
+    tile = tiles.block_n, spec.block_d.value
+    described = (describe(x, *tile) if tiles.tma else None for x in (k, v))
     launch(
         forward_kernel, (heads * count_row_tiles(call, tiles),), spec, tiles,
-        strided(q), *keys, strided(out), lse,
+        strided(q), strided(k), strided(v), *described, strided(out), lse,
         table(cos), table(sin), *score_arguments(call), k.shape[2],
         *chunk_arguments(call), *table_arguments(call),
     )  # fmt: skip

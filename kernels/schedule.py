@@ -170,18 +170,22 @@ def walk(
     so left padding costs no masked tile. `INDIRECT` is as in `stages`.
     """
     n_leading = tl.cdiv(span.full_start - span.start, BLOCK)
-    n_full = tl.maximum((span.full_stop - span.start) // BLOCK - n_leading, 0)
+    n_full = uniform(tl.maximum((span.full_stop - span.start) // BLOCK - n_leading, 0), SPEC)
     state, first = start, span.start + n_leading * BLOCK
-    for i in tl.range(uniform(n_full, SPEC), num_stages=stages(INDIRECT, SPEC.stages)):
-        state = STEP(state, context, first + i * BLOCK, None, BOOST, SPEC)
-    if GAVE_UP is not None:  # noqa: SIM102
-        if uniform(GAVE_UP(state), SPEC) > 0:
-            state, n_full = start, 0
-    n_edge = tl.cdiv(span.stop - span.start, BLOCK) - n_full
-    for i in tl.range(uniform(n_edge, SPEC), num_stages=stages(INDIRECT, SPEC.stages)):
-        edge = span.start + tl.where(i < n_leading, i, i + n_full) * BLOCK
-        valid = edge + tl.arange(0, BLOCK) < span.stop
-        state = STEP(state, context, edge, valid, BOOST, SPEC)
+    # Both conditions are for the ptxas of Triton 3.6. It serialises the forward kernel's matrix
+    # products if a loop can run zero times, and those of dkdv if its first loop cannot.
+    if GAVE_UP is None or n_full > 0:
+        for i in tl.range(n_full, num_stages=stages(INDIRECT, SPEC.stages)):
+            state = STEP(state, context, first + i * BLOCK, None, BOOST, SPEC)
+        if GAVE_UP is not None:  # noqa: SIM102
+            if uniform(GAVE_UP(state), SPEC) > 0:
+                state, n_full = start, 0
+    n_edge = uniform(tl.cdiv(span.stop - span.start, BLOCK) - n_full, SPEC)
+    if n_edge > 0:
+        for i in tl.range(n_edge, num_stages=stages(INDIRECT, SPEC.stages)):
+            edge = span.start + tl.where(i < n_leading, i, i + n_full) * BLOCK
+            valid = edge + tl.arange(0, BLOCK) < span.stop
+            state = STEP(state, context, edge, valid, BOOST, SPEC)
     return state
 
 

@@ -28,24 +28,24 @@ class Queries(NamedTuple):
 
 
 class Keys(NamedTuple):
-    """One head's keys and values."""
+    """One head's keys and values. `described` has both again as TMA descriptors, or is None."""
 
     k: Any
     v: Any
     head: Any
     tables: Any
     rotary: Any
+    described: Any
 
 
 @triton.jit
 def load_keys(keys, first, valid, SPEC: tl.constexpr):
     """The slots of the tile that starts at slot `first`, and their keys and values."""
     batch, slots = keys.tables.batch, first + tl.arange(0, SPEC.block_n)
-    if SPEC.tma:
-        k = load_described(keys.k, batch, keys.head, first, SPEC)
-        v = load_described(keys.v, batch, keys.head, first, SPEC)
-        if valid is not None:  # TMA takes no mask, and a weight of zero would not hide a NaN
-            v = tl.where(valid[:, None], v, tl.zeros_like(v))
+    # TMA takes no mask, and a weight of zero would not hide a NaN.
+    if keys.described is not None and valid is None:
+        k = load_described(keys.described[0], batch, keys.head, first, SPEC)
+        v = load_described(keys.described[1], batch, keys.head, first, SPEC)
     else:
         outer, inner = key_places(keys.tables, key_tokens(keys.tables, slots, valid), valid, SPEC)
         k = load_rotated(keys.k, outer, keys.head, inner, valid, keys.rotary, SPEC)
