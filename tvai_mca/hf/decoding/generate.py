@@ -1,5 +1,6 @@
 """The wrappers around stock `generate`, which itself runs unchanged."""
 
+import contextlib
 import copy
 import functools
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from transformers import UnbatchedClassifierFreeGuidanceLogitsProcessor
 from tvai_mca import ops
 from tvai_mca.hf.compat import implementation, pop_cache, resolved_generation_config
 from tvai_mca.hf.config import NAME, active_config, settings_of
+from tvai_mca.hf.decoding import graphs
 from tvai_mca.hf.decoding.generation import Generation
 from tvai_mca.hf.decoding.processors import with_cut_off
 from tvai_mca.hf.models.decoders import our_decoders
@@ -40,7 +42,7 @@ def generate(stock: Stock, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     _refuse(model, options, given, watched)
     if not options.use_cache:  # the same scores, and each branch's history has to be kept somewhere
         _turn_on("use_cache", kwargs)
-    if watched or _would_break_capture(settings.backend, decoder):
+    if uncaptured := watched or _would_break_capture(settings.backend, decoder):
         _turn_on("disable_compile", kwargs)
 
     noisy = None
@@ -56,13 +58,15 @@ def generate(stock: Stock, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         budget=(options.max_new_tokens or max(options.max_length - length, 20)) - 1,
         noisy=noisy,
     )
-    generation = Generation(model, decoder, Request(model.base_model, given, settings, generating))
+    request = Request(model.base_model, given, settings, generating)
+    generation = Generation(model, decoder, request, not (uncaptured or options.disable_compile))
     keeps_cache = options.return_dict_in_generate or pop_cache(dict(given)) is not None
     output = None
-    try:
-        output = stock(model, **kwargs, tvai=generation)
-    finally:
-        generation.finish(output, keeps_cache)
+    with contextlib.nullcontext() if isinstance(outer, Generation) else graphs.in_use():
+        try:
+            output = stock(model, **kwargs, tvai=generation)
+        finally:
+            generation.finish(output, keeps_cache)
     return output
 
 
@@ -84,7 +88,7 @@ def prepare_inputs(
         ids, shape = inputs["input_ids"], position_ids.shape[-2:]
         ids = torch.cat([ids] * (shape.numel() // len(ids)), dim=1).view(shape)  # for each branch
         own = {"input_ids": ids, "position_ids": position_ids, "use_cache": False}
-        return _with(inputs, generation, step) | own
+        return _with(inputs, generation, step) | own | {"tvai_replay": generation.replay}
 
     inputs = stock(model, input_ids, *args, **kwargs)
     if generation is None and implementation(model.config.get_text_config()) != NAME:
@@ -101,11 +105,15 @@ def prepare_inputs(
     return _with(inputs, generation, request)
 
 
-def call(stock: Stock, model: Any, /, *args: Any, tvai_contrast: Any = None, **kwargs: Any) -> Any:
+def call(stock: Stock, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Wraps the model's call. In `generate`, two rows of logits are those of the two branches."""
-    output = stock(model, *args, **kwargs)
-    if tvai_contrast is not None and output.logits.shape[1] == 2 and _ends_prompt(kwargs["tvai"]):
-        output["logits"] = tvai_contrast.combine(output.logits)
+    contrast, replay = kwargs.pop("tvai_contrast", None), kwargs.pop("tvai_replay", None)
+    if replay is None:
+        output = stock(model, *args, **kwargs)
+    else:
+        output = replay.run(functools.partial(stock, model, *args), kwargs)
+    if contrast is not None and output.logits.shape[1] == 2 and _ends_prompt(kwargs["tvai"]):
+        output["logits"] = contrast.combine(output.logits)
     return output
 
 

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from tvai_mca.hf.config import NAME
+from tvai_mca.hf.decoding import graphs
+from tvai_mca.hf.decoding.replay import Replay
 from tvai_mca.hf.models.decoders import restart_length
 from tvai_mca.hf.models.families import family_of
 from tvai_mca.hf.runtime.passes import Decode
@@ -19,11 +21,16 @@ Keywords = dict[str, Any]
 
 
 class Generation:
-    """It is passed along in `generate`'s keywords, so that calls share nothing."""
+    """It is passed along in `generate`'s keywords, so that calls share nothing.
 
-    def __init__(self, model: Any, decoder: Any, request: Request) -> None:
+    replay: from the first step on, what runs the steps; None if the model is simply called.
+    """
+
+    def __init__(self, model: Any, decoder: Any, request: Request, may_capture: bool) -> None:
         self.decoder, self.request, self._restart = decoder, request, restart_length(model)
         self.contrast = Contrast(request.settings.gamma, request.settings.cutoff)
+        self.replay: Replay | None = None
+        self._model, self._may_capture = model, may_capture and graphs.may_capture(decoder.device)
         self._prepared: tuple[Keywords, Keywords] | None = None  # given, and made of them
         self._ids: Tensor | None = None  # as the latest step got them
 
@@ -60,11 +67,15 @@ class Generation:
         sequence.length += 1
         if self._ids is None:
             self._given = input_ids.shape[1] - 1  # none, for a prompt of embeddings
+            if self._may_capture and not sequence.static_length:  # or transformers compiles it
+                self.replay = Replay(self._model, steps)
         self._ids = input_ids
         return step
 
     def finish(self, output: Any, keeps_cache: bool) -> None:
         """Leave the sequence ready for another turn. Without an `output` it was interrupted."""
+        if self.replay is not None:
+            self.replay.close()
         if self.request.handover is None:
             return
         sequence, steps, observer = self.request.handover

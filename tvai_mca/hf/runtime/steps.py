@@ -19,6 +19,7 @@ class Steps:
 
     position: (B, 1) or (axes, B, 1), the first step's position ids.
     budget: how many steps to expect at most. More may be taken.
+    planned: the tokens whose steps were last planned together.
     """
 
     def __init__(
@@ -29,13 +30,13 @@ class Steps:
         self._stop, self._blocks, self._device = self.start + budget, blocks, prefill.routes.device
         self._common = prefill.boosts, prefill.head_share, prefill.backend, prefill.observer
         self._needs_stand_in = prefill.stand_in is not None
-        self._planned = range(0)
+        self.planned = range(0)
 
     def next(self, sequence: Sequence) -> tuple[Decode, Tensor]:
         """The step for the token after the sequence's last, and its position ids."""
-        if sequence.length not in self._planned:
+        if sequence.length not in self.planned:
             self._plan(sequence)
-        i, stand_in = sequence.length - self._planned.start, None
+        i, stand_in = sequence.length - self.planned.start, None
         routes = tuple(Route(Plan(p.rows[i], *p[1:]), columns[i]) for p, columns in self._routes)
         if self._needs_stand_in and sequence.states is not None:
             stand_in = StandIn(sequence.states, self._offsets[i], branches=sequence.branches)
@@ -49,12 +50,19 @@ class Steps:
         tokens = sequence.length + torch.arange(count, device="cpu")
         alone = all(store.fork in (None, self.start - 1) for store in sequence.stores)
         routes = (_route(sequence, store, tokens, self._blocks, alone) for store in sequence.stores)
-        self._routes = to_device(tuple(routes), self._device)
+        self._routes = [_aligned(route) for route in to_device(tuple(routes), self._device)]
         tokens, position = tokens.to(self._device), self.position
         positions = position + (tokens - self.start).view(-1, *[1] * position.ndim).to(position)
         self._positions = positions.repeat_interleave(branches, dim=-1)
         self._offsets = tokens[:, None] - torch.arange(branches, device=self._device)
-        self._planned = range(sequence.length, sequence.length + count)
+        self.planned = range(sequence.length, sequence.length + count)
+
+
+def _aligned(route: Route) -> Route:
+    """Start each step's rows at a multiple of 16 bytes, or Triton would compile two kernels."""
+    rows, size = route.plan.rows, route.plan.rows[0].numel()
+    padded = torch.nn.functional.pad(rows.flatten(1), (0, -size % 4))
+    return route._replace(plan=route.plan._replace(rows=padded[:, :size].view(rows.shape)))
 
 
 def _route(
