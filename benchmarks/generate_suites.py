@@ -16,12 +16,32 @@ from tvai_mca.checks import first_line
 from tvai_mca.hf.compat import CACHE
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+# What differs from transformers' default configs, for models of these shapes with random weights.
+_SHAPES: dict[str, dict[str, Any]] = {
+    "LLaVA-7B": {
+        "model_type": "llava",
+        "text_config": {"model_type": "llama", "vocab_size": 32064},
+    },
+    "SmolVLM-256M": {
+        "model_type": "idefics3",
+        "image_token_id": 49190,
+        "scale_factor": 4,
+        "text_config": {
+            "model_type": "llama", "vocab_size": 49280, "hidden_size": 576,
+            "intermediate_size": 1536, "num_hidden_layers": 30, "num_attention_heads": 9,
+            "num_key_value_heads": 3,
+        },
+        "vision_config": {
+            "hidden_size": 768, "num_attention_heads": 12, "image_size": 512, "patch_size": 16,
+        },
+    },
+}  # fmt: skip
 # One family for each kind of decoder.
 _TINY = ("llava", "qwen3_vl", "gemma3", "paligemma", "gemma4", "llama4", "qwen3_5", "lfm2_vl")
 
 
 class Case(NamedTuple):
-    """`model` is "SmolVLM", "LLaVA-7B" (random weights), or a family's tiny model."""
+    """`model` is "SmolVLM", one of the shapes above, or a family's tiny model."""
 
     model: str
     dtype: str
@@ -43,8 +63,13 @@ def cases(suite: str, device: torch.device, quick: bool) -> list[Case]:
     if suite == "families":
         return [Case(family, "float32", 1, 64) for family in _TINY]
     if device.type == "cuda":
-        modes = ((1, False), (16, False), (1, True), (16, True))
-        return [Case("LLaVA-7B", "bfloat16", batch, 64, static) for batch, static in modes]
+        return [
+            Case("LLaVA-7B", "bfloat16", 1, 64),
+            Case("LLaVA-7B", "bfloat16", 16, 64),
+            Case("LLaVA-7B", "bfloat16", 1, 8),
+            Case("SmolVLM-256M", "bfloat16", 1, 64),
+            Case("LLaVA-7B", "bfloat16", 1, 64, static=True),  # last, since it compiles for minutes
+        ]
     return [
         Case("SmolVLM", "bfloat16", 1, 48),
         Case("SmolVLM", "float32", 1, 48),
@@ -58,18 +83,18 @@ def _model(name: str, dtype: torch.dtype, device: torch.device) -> Any:
     auto = transformers.AutoModelForImageTextToText
     if name == "SmolVLM":
         return auto.from_pretrained(SMOLVLM, dtype=dtype).to(device)
-    if name != "LLaVA-7B":
+    if name not in _SHAPES:
         return tiny_models.make_model(name, None).to(device)
-    config = transformers.LlavaConfig(text_config={"model_type": "llama", "vocab_size": 32064})
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(_SHAPES[name]))
     with device:
         return auto.from_config(config, dtype=dtype).eval()
 
 
 def _inputs(case: Case, model: Any) -> dict[str, Any]:
-    if case.model not in ("SmolVLM", "LLaVA-7B"):
+    if case.model in tiny_models.FAMILIES:
         tiny = tiny_models.make_batch(case.model, *["3I9"] * case.batch)
         return {name: x.to(model.device) for name, x in tiny.items()}
-    smol, generator = case.model == "SmolVLM", torch.Generator().manual_seed(0)
+    smol, generator = "SmolVLM" in case.model, torch.Generator().manual_seed(0)
     before, image, after = (5, 64, 14) if smol else (35, 576, 29)
     ids = torch.randint(100, 30000, (case.batch, before + image + after), generator=generator)
     ids[:, before : before + image] = model.config.image_token_id
@@ -141,7 +166,9 @@ def run_case(case: Case, device: torch.device, quick: bool, backend: str | None)
         del jobs["stock"]
     elif not case.static and case.new_tokens <= 64:
         jobs["ours + lens"] = functools.partial(run.generate, ours, lens=True)
-    if case.model == "SmolVLM" and not case.preset:
+        if device.type == "cuda":
+            jobs["ours, no graph"] = functools.partial(run.generate, ours, disable_compile=True)
+    if "SmolVLM" in case.model and not case.preset:
         jobs["learned table"] = functools.partial(
             run.generate, ours, tvai={"preset": "smolvlm-256m"}
         )
@@ -150,21 +177,20 @@ def run_case(case: Case, device: torch.device, quick: bool, backend: str | None)
     times: dict[str, list[list[float]]] = {}
     for name, job in jobs.items():
         try:
-            held = sum(_storage_sizes(job()))
-            rows[name]["cache_bytes"] = (
-                None if case.preset else held
-            )  # which lacks the second prompt
+            held = sum(_storage_sizes(job()))  # which lacks a baseline's second prompt
+            rows[name]["cache_bytes"] = None if case.preset else held
             rows[name]["first_call_seconds"] = run.times[-1] - run.times[0]
             times[name] = [] if device.type == "cuda" else [run.sample()]  # a CPU compiles nothing
-            if device.type == "cuda":
-                rows[name]["peak_bytes"] = timing.peak_bytes(job, device)
         except Exception as error:  # out of memory, most likely
             rows[name]["error"] = first_line(error)
             times.pop(name, None)
-    rounds = 2 if quick else 3 if case.model in ("SmolVLM", "LLaVA-7B") else 9
+    rounds = 2 if quick else 9 if case.model in tiny_models.FAMILIES else 3
     for _ in range(rounds - (device.type != "cuda")):
         for name, samples in times.items():
-            jobs[name]()
+            if device.type == "cuda":
+                rows[name]["peak_bytes"] = timing.peak_bytes(jobs[name], device)
+            else:
+                jobs[name]()
             samples.append(run.sample())
     for name, samples in times.items():
         first = timing.summarise([first for first, _ in samples])["seconds"]

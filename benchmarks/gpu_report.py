@@ -29,6 +29,7 @@ SHARES = {
     "tests": 11,
     "tuning": 11,
     "generate": 9,
+    "compiling": 7,
     "twin": 6,
     "prefill": 5,
     "mca": 6,
@@ -56,6 +57,7 @@ def stages(folder: Path, gpu: bool, quick: bool) -> dict[str, Stage]:
     if importlib.util.find_spec("xdist") is not None:  # they spend most of their time compiling
         tests += ["-n", str(min(12, os.cpu_count() or 1))]
     commands = {"tests": tests, "tuning": [*bench, "--tune", *["--quick"] * (not gpu)]}
+    commands["compiling"] = [sys.executable, "-m", "tvai_mca.benchmarks.precompile"]
     with_vllm = ROOT / ".venv-vllm/bin/python"
     python = str(with_vllm) if gpu and with_vllm.exists() else sys.executable
     commands["serving"] = [

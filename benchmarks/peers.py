@@ -15,7 +15,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
+from tvai_mca import ops
 from tvai_mca.benchmarks.cases import SUITES, Workload
+from tvai_mca.testing.pages import paged_job
 
 Runner = Callable[[], Tensor]
 # On a CPU, running out of memory kills the process instead of raising an error.
@@ -32,6 +34,12 @@ class Contender(NamedTuple):
 
 def ours(p: Workload, backend: str | None = None) -> Runner:
     return functools.partial(p.attend, p.q, p.k, p.v, backend)
+
+
+def ours_paged(p: Workload, backend: str | None) -> Runner:
+    """As a server calls it: on shuffled pages of 16 keys, which get the queries' own keys first."""
+    call = p.inner_call()._replace(gains=p.tables["gains"])
+    return paged_job(call, ops.choose_backend(backend, p.device))
 
 
 def _guard_square(p: Workload, count: int) -> None:
@@ -174,6 +182,8 @@ def contenders(suite: str, device: torch.device, backend: str | None) -> dict[st
         table["flex"] = Contender(flex)
         if gpu:
             table["flash-attn 4"] = Contender(flash_attn_4)
+    if gpu and suite in ("twin", "prefill"):
+        table["ours, paged"] = Contender(functools.partial(ours_paged, backend=backend), "ours")
     table["plain flash"] = Contender(causal(SDPBackend.FLASH_ATTENTION), "ceiling")
     if gpu:
         table["plain cudnn"] = Contender(causal(SDPBackend.CUDNN_ATTENTION), "ceiling")

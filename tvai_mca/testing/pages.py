@@ -1,6 +1,6 @@
 """Ordinary calls, laid out as a server would have them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -10,8 +10,8 @@ from tvai_mca import ops
 from tvai_mca.plan import Call, Fresh, Pages, Plan
 
 
-def attend_on_pages(call: Call, backend: str) -> Tensor:
-    """The output of `call`, computed on a paged cache."""
+def paged_job(call: Call, backend: str) -> Callable[[], Tensor]:
+    """Put the keys on pages, and return a function that computes the output of `call` there."""
     batch, _, n_queries, _ = call.q.shape
     entries = [
         call._replace(
@@ -24,8 +24,13 @@ def attend_on_pages(call: Call, backend: str) -> Tensor:
     ]
     paged = on_pages(entries, page_size=16)._replace(gains=call.gains, biases=call.biases)
     out = torch.empty_like(paged.q)
-    ops.attend_paged(paged._replace(out=out), backend)
-    return out[0].unflatten(1, (batch, n_queries)).transpose(0, 1)
+    paged, result = paged._replace(out=out), out[0].unflatten(1, (batch, n_queries)).transpose(0, 1)
+
+    def job() -> Tensor:
+        ops.attend_paged(paged, backend)
+        return result
+
+    return job
 
 
 def on_pages(calls: Sequence[Call], page_size: int) -> Call:

@@ -14,7 +14,7 @@ from tvai_mca.layout import Layout
 from tvai_mca.plan import Call, Fork, Window, spread
 from tvai_mca.positions import grid_positions
 from tvai_mca.reference import eager_attention
-from tvai_mca.testing.pages import attend_on_pages
+from tvai_mca.testing.pages import paged_job
 from tvai_mca.testing.parity import Attention, Parity, compare, upstream
 
 # "twin" is a decode step of both branches of contrast. "training" is a prefill and its gradients.
@@ -110,7 +110,7 @@ class Problem:
             "softcap": 5.0 if "cap" in features else None,
             "return_lse": "lse" in features and not inner,
         }
-        self._call = self._inner_call() if inner else None
+        self._call = self.inner_call() if inner else None
 
     def make_layout(self, batch: int) -> Layout:
         """Under "padding", the first entry alone is padded."""
@@ -141,7 +141,7 @@ class Problem:
         call = self._call._replace(q=q, k=k, v=v, gains=gains, biases=biases)
         backend = ops.choose_backend(backend, self.device)
         if self.paged:
-            return attend_on_pages(call, backend)
+            return paged_job(call, backend)()
         if "sums" in self.features:
             return ops.attend_with_sums(call, backend)[0]
         return ops.attend(call, backend)
@@ -186,7 +186,8 @@ class Problem:
             for first in (self.fork, self.fork + 1)
         ]
 
-    def _inner_call(self) -> Call:
+    def inner_call(self) -> Call:
+        """As a model would make it, but without gains and biases."""
         batch, _, _, dim, length = self.shape
         window = self.options["window"]
         if self.kind == "twin":
