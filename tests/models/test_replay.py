@@ -1,7 +1,4 @@
-"""`generate` replays its steps from a CUDA graph, wherever that changes nothing but the speed.
-
-Without a GPU, a replay is imitated: the captured step runs again, on the tensors that it had.
-"""
+"""`generate` replays its steps from a CUDA graph, wherever that changes nothing but the speed."""
 
 import concurrent.futures
 import functools
@@ -10,6 +7,7 @@ import threading
 import pytest
 import torch
 
+from tests.support import graphs as imitation
 from tests.support.devices import DEVICE, needs_gpu, needs_triton
 from tests.support.models import (
     BOOST,
@@ -28,6 +26,7 @@ from tests.support.models import (
     with_mca,
     with_tables,
 )
+from tvai_mca import ops
 from tvai_mca.benchmarks.tiny_models import make_batch, padded_batch
 from tvai_mca.hf.compat import CACHE
 from tvai_mca.hf.decoding import graphs
@@ -46,8 +45,9 @@ def replays(monkeypatch):
     if DEVICE != "cuda":
         in_main = lambda _: threading.current_thread() is threading.main_thread()  # noqa: E731
         monkeypatch.setattr(graphs, "may_capture", in_main)
-        monkeypatch.setattr(graphs, "rehearse", lambda job, _: (job(), True))
-        capture = lambda job, _: job  # noqa: E731
+        monkeypatch.setattr(graphs, "rehearse", imitation.rehearse)
+        monkeypatch.setattr(ops, "attend", imitation.as_kernel(ops.attend))
+        capture = imitation.capture
 
     def counted(job, device):
         replay = capture(job, device)
@@ -72,12 +72,10 @@ def assert_same_as_uncaptured(model, batch, **options):
     return outputs
 
 
-@pytest.mark.parametrize(
-    "family", [name for name in SUPPORTED if name in KINDS or DEVICE == "cuda"]
-)
+@pytest.mark.parametrize("family", SUPPORTED)
 def test_every_family(replays, family):
     assert_same_as_uncaptured(ours(family, TVAI, BACKEND), padded_batch(family))
-    assert replays or family not in KINDS
+    assert replays or family not in KINDS  # some others' experts wait for the device
 
 
 @pytest.mark.parametrize(
@@ -181,12 +179,11 @@ def test_nothing_is_captured_beside_another_call(replays):
     assert not replays
 
 
-@needs_gpu
 def test_a_step_that_waits_for_the_gpu_is_not_captured(replays):
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
-    assert_same_as_uncaptured(ours("llava", rope_parameters=rope), padded_batch("llava"))
+    model = ours("llava", TVAI, BACKEND, rope_parameters=rope)
+    assert_same_as_uncaptured(model, padded_batch("llava"))
     assert not replays
-    assert torch.cuda.get_sync_debug_mode() == 0
 
 
 @needs_gpu
@@ -197,3 +194,4 @@ def test_graphs_reuse_their_memory(replays):
         reserved.append(torch.cuda.memory_reserved())
     assert replays == [9] * 8
     assert reserved[-1] == reserved[2]
+    assert torch.cuda.get_sync_debug_mode() == 0

@@ -61,8 +61,9 @@ def capture(job: Job, device: torch.device) -> Job:
     """A function that repeats the job's kernels, and returns its result, overwritten in place."""
     graph = torch.cuda.CUDAGraph()
     with _aside(device) as pool:
-        # `torch.cuda.graph` would also wait for the device, and empty the allocator's cache.
-        graph.capture_begin(pool, capture_error_mode="thread_local")
+        # `torch.cuda.graph` would also wait for the device, and empty the allocator's cache. In a
+        # stricter mode, the capture would fail if the garbage collector freed another graph.
+        graph.capture_begin(pool, capture_error_mode="relaxed")
         try:
             result = job()
         finally:
@@ -92,7 +93,7 @@ def _stream_and_keeper(device: torch.device) -> tuple[torch.cuda.Stream, torch.c
     """The graph keeps one pool alive. PyTorch would hold on to a new one for every capture."""
     stream, keeper = torch.cuda.Stream(device, priority=-1), torch.cuda.CUDAGraph()
     with torch.cuda.stream(stream), torch.inference_mode(False):
-        keeper.capture_begin(capture_error_mode="thread_local")
+        keeper.capture_begin(capture_error_mode="relaxed")
         torch.zeros(1, device=device)
         keeper.capture_end()
     return stream, keeper

@@ -86,6 +86,8 @@ def _is_plain(model: Any, device: torch.device) -> bool:
     """Whether nothing is lost if the model's Python does not run: no hook, patch or offloading."""
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return False
+    if (quantiser := getattr(model, "hf_quantizer", None)) and not quantiser.is_compileable:
+        return False  # its kernels may ignore the stream, and be left out of a graph
     weights: list[Tensor | None] = []
     hooks = [*modules._global_forward_pre_hooks.values(), *modules._global_forward_hooks.values()]
     unused = {model.get_encoder("image")} - {model}  # no step runs the tower
