@@ -172,16 +172,17 @@ def walk(
     n_leading = tl.cdiv(span.full_start - span.start, BLOCK)
     n_full = uniform(tl.maximum((span.full_stop - span.start) // BLOCK - n_leading, 0), SPEC)
     state, first = start, span.start + n_leading * BLOCK
-    # Both conditions are for the ptxas of Triton 3.6. It serialises the forward kernel's matrix
-    # products if a loop can run zero times, and those of dkdv if its first loop cannot.
-    if GAVE_UP is None or n_full > 0:
+    # Triton 3.6's ptxas serialises the forward kernel's products if a loop can run zero times.
+    # The backward kernels lose by a guard: dkdv spills, or is serialised in its turn.
+    UNGUARDED: tl.constexpr = GAVE_UP is None
+    if UNGUARDED or n_full > 0:
         for i in tl.range(n_full, num_stages=stages(INDIRECT, SPEC.stages)):
             state = STEP(state, context, first + i * BLOCK, None, BOOST, SPEC)
         if GAVE_UP is not None:  # noqa: SIM102
             if uniform(GAVE_UP(state), SPEC) > 0:
                 state, n_full = start, 0
     n_edge = uniform(tl.cdiv(span.stop - span.start, BLOCK) - n_full, SPEC)
-    if n_edge > 0:
+    if UNGUARDED or n_edge > 0:
         for i in tl.range(n_edge, num_stages=stages(INDIRECT, SPEC.stages)):
             edge = span.start + tl.where(i < n_leading, i, i + n_full) * BLOCK
             valid = edge + tl.arange(0, BLOCK) < span.stop
