@@ -35,7 +35,7 @@ pytestmark = needs_triton
 # The torch backend remembers what a plan's tensors held.
 BACKEND = "triton" if DEVICE == "cuda" else "reference"
 KINDS = ("llava", "qwen3_vl", "gemma4", "llama4", "qwen3_5", "lfm2_vl", "instructblip")
-LONG = {"min_new_tokens": 12, "new_tokens": 12, **WORDS_ONLY}
+LONG = {"min_new_tokens": 12, "new_tokens": 12, "disable_compile": False, **WORDS_ONLY}
 
 
 @pytest.fixture
@@ -67,7 +67,7 @@ def assert_same_as_uncaptured(model, batch, **options):
     outputs = []
     for disable in (False, True):
         torch.manual_seed(0)
-        outputs.append(generate(model, batch, **LONG | options, disable_compile=disable))
+        outputs.append(generate(model, batch, **LONG | options | {"disable_compile": disable}))
     assert_same(*outputs)
     return outputs
 
@@ -117,13 +117,13 @@ def test_a_second_turn_equals_a_fresh_run(replays, method):
         first = generate(model, batch, **LONG)
     batch = per_token(continued(batch, first.sequences, [5, 6]))
     pixels = {"pixel_values": make_batch("llava", "3I4")["pixel_values"]}
-    fresh = generate(model, batch | pixels, **LONG, disable_compile=True)
+    fresh = generate(model, batch | pixels, **LONG | {"disable_compile": True})
     assert_same(generate(model, batch, **LONG, **{CACHE: cache_of(first)}), fresh)
     assert replays == [9, 9]
 
 
 def test_short_answers_are_not_captured(replays):
-    generate(ours("llava", TVAI, BACKEND), make_batch("llava", "3I4"), 6)
+    generate(ours("llava", TVAI, BACKEND), make_batch("llava", "3I4"), 6, disable_compile=False)
     assert not replays
 
 
