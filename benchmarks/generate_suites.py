@@ -167,7 +167,7 @@ def run_case(case: Case, device: torch.device, quick: bool, backend: str | None)
     elif not case.static and case.new_tokens <= 64:
         jobs["ours + lens"] = functools.partial(run.generate, ours, lens=True)
         if device.type == "cuda":
-            jobs["ours, no graph"] = functools.partial(run.generate, ours, disable_compile=True)
+            jobs["ours + graph"] = functools.partial(run.generate, ours, disable_compile=False)
     if "SmolVLM" in case.model and not case.preset:
         jobs["learned table"] = functools.partial(
             run.generate, ours, tvai={"preset": "smolvlm-256m"}

@@ -42,7 +42,7 @@ def generate(stock: Stock, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     _refuse(model, options, given, watched)
     if not options.use_cache:  # the same scores, and each branch's history has to be kept somewhere
         _turn_on("use_cache", kwargs)
-    if uncaptured := watched or _would_break_capture(settings.backend, decoder):
+    if watched or _would_break_capture(settings.backend, decoder):
         _turn_on("disable_compile", kwargs)
 
     noisy = None
@@ -59,7 +59,7 @@ def generate(stock: Stock, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         noisy=noisy,
     )
     request = Request(model.base_model, given, settings, generating)
-    generation = Generation(model, decoder, request, not (uncaptured or options.disable_compile))
+    generation = Generation(model, decoder, request, kwargs.get("disable_compile") is False)
     keeps_cache = options.return_dict_in_generate or pop_cache(dict(given)) is not None
     output = None
     with contextlib.nullcontext() if isinstance(outer, Generation) else graphs.in_use():
