@@ -26,7 +26,7 @@ from tests.support.models import (
     with_mca,
     with_tables,
 )
-from tvai_mca import ops
+from tvai_mca import lens, ops
 from tvai_mca.benchmarks.tiny_models import make_batch, padded_batch
 from tvai_mca.hf.compat import CACHE
 from tvai_mca.hf.decoding import graphs
@@ -158,6 +158,13 @@ def test_a_users_python_runs_at_every_step(replays, how, request):
         mlp.__class__ = Noting
     generate(model, make_batch("llava", "3I4"), **LONG)
     assert len(calls) == 12
+    assert not replays
+
+
+def test_the_lens_sees_every_step(replays):
+    model = ours("llava", TVAI, BACKEND)
+    with lens.record(model):
+        generate(model, make_batch("llava", "3I4"), **LONG)
     assert not replays
 
 
