@@ -162,7 +162,7 @@ def test_a_users_python_runs_at_every_step(replays, how, request):
 
 
 def test_the_lens_sees_every_step(replays):
-    model = ours("llava", TVAI, BACKEND)
+    model = ours("llava")
     with lens.record(model):
         generate(model, make_batch("llava", "3I4"), **LONG)
     assert not replays
