@@ -141,7 +141,7 @@ def test_score_command(cli, coco, synonyms, tmp_path, form):
         ('{"image_id": 11, "caption": "x"}\n{"image_id": 1', "line 2"),
         ("[3]", "must be a JSON object"),
         ("", "is empty"),
-        pytest.param("[" * 2000 + "]" * 2000, "c.json is not JSON", id="deep"),
+        pytest.param("[" * 10**6 + "]" * 10**6, "c.json is not JSON", id="deep"),
         ('{"image_id": "IMG_0011.jpg", "caption": "x"}', "IMG_0011.jpg has no annotation"),
     ],
 )

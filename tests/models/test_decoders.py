@@ -92,7 +92,8 @@ def build(config):
     stack = next(
         cls
         for cls in vars(module).values()
-        if getattr(cls, "config_class", None) is type(config)
+        if hasattr(cls, "config_class")
+        and type(config) in (cls.config_class, *inspect.get_annotations(cls.__init__).values())
         and "self.rotary_emb" in inspect.getsource(cls.__init__)
     )
     return stack(config).eval().to(DEVICE)
@@ -106,6 +107,8 @@ def padded(ids, mask):
 @pytest.mark.parametrize("model_type", sorted(VERIFIED))
 @torch.no_grad()
 def test_an_accepted_decoder_equals_eager(model_type):
+    if model_type == "lfm2_moe" and transformers.__version__.startswith("5.17."):
+        pytest.skip("in this release it has no `rotary_emb`, so it is refused")
     config, (ids, mask) = tiny_config(model_type), make_batch("llava", "99", "9").values()
     config._attn_implementation = NAME
     model = build(config)
@@ -155,8 +158,8 @@ def test_other_decoders_are_refused_at_load(model_type, cause, way):
 def test_a_verified_type_is_refused_in_a_form_that_is_not():
     with pytest.raises(ValueError, match="needs an attention layer"):
         make_model("lfm2", NAME, layer_types=["conv"] * 3)
-    with pytest.raises(ValueError, match="layers of type indexed_attention"):
-        make_model("llama", NAME, layer_types=["indexed_attention"] * 3)
+    with pytest.raises(ValueError, match="layers of type heavily_compressed_attention"):
+        make_model("llama", NAME, layer_types=["heavily_compressed_attention"] * 3)
     config = tiny_config("deepseek_v3")
     config.v_head_dim = 8
     with pytest.raises(ValueError, match="different head sizes"):
