@@ -65,9 +65,9 @@ def cases(suite: str, device: torch.device, quick: bool) -> list[Case]:
     if device.type == "cuda":
         return [
             Case("LLaVA-7B", "bfloat16", 1, 64),
-            Case("LLaVA-7B", "bfloat16", 16, 64),
+            Case("LLaVA-7B", "bfloat16", 16, 32),
             Case("LLaVA-7B", "bfloat16", 1, 8),
-            Case("SmolVLM-256M", "bfloat16", 1, 64),
+            Case("SmolVLM-256M", "bfloat16", 1, 32),
             Case("LLaVA-7B", "bfloat16", 1, 64, static=True),  # last, since it compiles for minutes
         ]
     return [

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 Job = Callable[[], Any]
-_BURST_SECONDS = 0.02
+_BURST_SECONDS, _GPU_BURST_SECONDS = 0.02, 0.005
 
 
 def seconds(job: Job, device: torch.device, calls: int = 1) -> float:
@@ -36,7 +36,8 @@ def summarise(samples: list[float]) -> dict[str, float]:
 def race(jobs: Mapping[str, Job], device: torch.device) -> dict[str, dict[str, float]]:
     """Time warmed-up jobs in turns, so that drift in the machine falls on all alike."""
     once = {name: seconds(job, device) for name, job in jobs.items()}
-    calls = {name: max(1, round(_BURST_SECONDS / own)) for name, own in once.items()}
+    burst = _GPU_BURST_SECONDS if device.type == "cuda" else _BURST_SECONDS
+    calls = {name: max(1, round(burst / own)) for name, own in once.items()}
     samples: dict[str, list[float]] = {name: [] for name in jobs}
     for _ in range(9 if sum(once.values()) < 2 else 3):
         for name, job in jobs.items():
@@ -48,13 +49,13 @@ def graph_seconds(job: Job) -> float:
     """Median time per call when replayed from a CUDA graph."""
     from triton.testing import do_bench_cudagraph
 
-    return do_bench_cudagraph(job, rep=10, return_mode="median") / 1e3
+    return do_bench_cudagraph(job, rep=5, return_mode="median") / 1e3
 
 
 def host_seconds(job: Job, device: torch.device) -> float:
     """The time that a call keeps the host busy, with room in the device's queue."""
     synchronize(device)
-    return min(seconds(job, torch.device("cpu"), calls=10) for _ in range(3))
+    return min(seconds(job, torch.device("cpu"), calls=5) for _ in range(3))
 
 
 def peak_bytes(job: Job, device: torch.device) -> int:
