@@ -1,8 +1,10 @@
-"""Repairs to Triton's interpreter, without which `TRITON_INTERPRET=1` gives wrong results.
+"""Repairs to Triton's interpreter, without which `TRITON_INTERPRET=1` is wrong or slow.
 
 This is the only module of the package that touches Triton's private API.
 """
 
+import dataclasses
+import functools
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,8 @@ from triton.runtime import interpreter
 def repair() -> None:
     _repair_bfloat16()
     _repair_loop_bounds()
+    _patch_once_a_launch()
+    _skip_overflow_checks()
 
 
 def _repair_bfloat16() -> None:
@@ -48,3 +52,21 @@ def _repair_loop_bounds() -> None:
         scope.set_attr(tensor, "__index__", lambda self: int(np.ravel(self.handle.data)[0]))
 
     interpreter._patch_lang_tensor = patch
+
+
+def _patch_once_a_launch() -> None:
+    """The interpreter spends half its time patching `tl` again at each call of a helper."""
+    stock_launch = interpreter.GridExecutor.__call__
+    patch = functools.cache(interpreter._patch_lang)
+
+    def launch(self: Any, *args: Any, **options: Any) -> None:
+        patch.cache_clear()  # the last launch has undone its patches
+        stock_launch(self, *args, **options)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch, launch
+
+
+def _skip_overflow_checks() -> None:
+    """The interpreter repeats integer arithmetic in 64 bits, for assertions that it never makes."""
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
