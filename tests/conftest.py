@@ -1,10 +1,15 @@
 """Without a GPU, the kernels run in Triton's interpreter, with every access bounds-checked."""
 
+import gc
 import importlib.util
 import os
 import random
 
 import pytest
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # one core for each worker, and for what it starts
+    os.environ["OMP_NUM_THREADS"] = "1"
+
 import torch
 
 if not torch.cuda.is_available():
@@ -17,16 +22,17 @@ if not torch.cuda.is_available():
 os.environ["TVAI_MCA_CACHE"] = os.devnull  # no tuned tiles of this user's
 torch.backends.cudnn.allow_tf32 = False  # in the towers' convolutions
 
-if "PYTEST_XDIST_WORKER" in os.environ:
-    torch.set_num_threads(1)
-
-
 collect_ignore = ["vllm"]  # for `make test-vllm`
 pytest_plugins = ["tests.support.commands"]
 
 
 def pytest_addoption(parser):
     parser.addoption("--draws", type=int, default=40, help="the cases that each property draws")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or the collector keeps walking all that torch and transformers have imported
+    gc.set_threshold(20_000)
 
 
 def pytest_generate_tests(metafunc):
