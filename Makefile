@@ -1,14 +1,18 @@
 # Each target makes .venv by itself. `make demo ARGS="photo.jpg --alpha 0.5"` passes options on.
 PYTHON ?= python3
 BIN := .venv/bin
+COMPILATION := tests/kernels/test_compilation.py
 
-.PHONY: demo test test-vllm lint benchmark gpu-report
+.PHONY: demo test test-compile test-vllm lint benchmark gpu-report
 
 demo: .venv/cli
 	$(BIN)/tvai-mca describe --preset smolvlm-256m $(ARGS)
 
 test: .venv/test
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+	$(BIN)/python -m pytest -n 2 --ignore=$(COMPILATION) $(ARGS)
+
+test-compile: .venv/test
+	$(BIN)/python -m pytest -n 2 $(COMPILATION) $(ARGS)
 
 test-vllm: .venv-vllm/ready
 	.venv-vllm/bin/python -m pytest -n 2 --dist=loadfile --confcutdir=tests/vllm tests/vllm $(ARGS)
