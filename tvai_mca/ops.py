@@ -19,6 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from tvai_mca.gathered import attend_gathered
 from tvai_mca.plan import START, STOP, SUMMED_LABELS, Backward, Call, Plan, by_head
@@ -56,10 +57,9 @@ def attend(call: Call, backend: str) -> Tensor:
     if backend == "reference":
         return unfused_attention(call.written())
     _check_supported(call, backend)
-    training, q = _needs_gradient(call), call.q
-    if training or type(q) is not Tensor or q.is_meta or torch.compiler.is_compiling():
-        return _attention(*_flatten(call.written()), backend, training, False)[0]
-    # The dispatcher would cost as much host time as a decode kernel takes to run.
+    training = _needs_gradient(call)
+    if training or _is_traced(call.q):
+        return _apply(call.written(), backend, training, False)[0]
     return _module(backend).forward(call, None)
 
 
@@ -78,7 +78,7 @@ def attend_with_lse(call: Call, backend: str) -> tuple[Tensor, Tensor]:
     The backend is "triton" or "torch".
     """
     _check_supported(call, backend)
-    return _attention(*_flatten(call), backend, _needs_gradient(call), True)[:2]
+    return _apply(call, backend, _needs_gradient(call), True)[:2]
 
 
 def attend_with_sums(call: Call, backend: str) -> tuple[Tensor, Tensor]:
@@ -105,6 +105,17 @@ def autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return q, k, v
     dtype = torch.get_autocast_dtype(device)
     return q.to(dtype), k.to(dtype), v.to(dtype)
+
+
+def _is_traced(q: Tensor) -> bool:
+    """Only such calls go through the dispatcher, which takes longer than a small kernel runs."""
+    return type(q) is not Tensor or q.is_meta or torch.compiler.is_compiling()
+
+
+def _apply(call: Call, backend: str, training: bool, with_lse: bool) -> tuple[Tensor, ...]:
+    # A dispatch mode, such as selective checkpointing, should see one operator.
+    direct = training and not _is_traced(call.q) and not is_in_torch_dispatch_mode()
+    return (_Direct.apply if direct else _attention)(*_flatten(call), backend, training, with_lse)
 
 
 def _needs_gradient(call: Call) -> bool:
@@ -167,12 +178,7 @@ def _blind(plan: Plan) -> Tensor:
     return plan.rows[:, None, START] >= plan.rows[:, None, STOP]
 
 
-@torch.library.custom_op(
-    "tvai_mca::attention",
-    mutates_args=(),
-    schema=f"({_CALL}, str backend, bool training, bool with_lse) -> (Tensor, Tensor, Tensor)",
-)
-def _attention(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _forward(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
     """The output, the log-sum-exp, and what the backend saves for its backward pass."""
     *flat, backend, training, with_lse = args
     call, module = _unflatten(flat), _module(backend)
@@ -184,6 +190,14 @@ def _attention(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
     if (order := call.plan.query_order) is not None:
         lse = torch.empty_like(lse).scatter_(2, order[:, None].long().expand_as(lse), lse)
     return out, lse, saved
+
+
+_attention = torch.library.custom_op(
+    "tvai_mca::attention",
+    _forward,
+    mutates_args=(),
+    schema=f"({_CALL}, str backend, bool training, bool with_lse) -> (Tensor, Tensor, Tensor)",
+)
 
 
 @_attention.register_fake
@@ -254,3 +268,15 @@ def _in_row_order(d_lse: Tensor, plan: Plan) -> Tensor:
 
 
 _attention.register_autograd(_differentiate, setup_context=_save)
+
+
+class _Direct(torch.autograd.Function):
+    """The operator with its gradients, without the dispatcher."""
+
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> tuple[Tensor, Tensor, Tensor]:
+        output = _forward(*args)
+        _save(ctx, args, output)
+        return output
+
+    backward = staticmethod(_differentiate)

@@ -5,7 +5,7 @@ import contextlib
 import torch
 from torch import Tensor
 
-from tvai_mca.chunked import decode, prefill
+from tvai_mca.chunked import decode, fused, prefill, short
 from tvai_mca.chunked.rope import rotate
 from tvai_mca.plan import DECODE_QUERIES, Backward, Call
 
@@ -18,19 +18,20 @@ def forward(call: Call, saved: Tensor | None, sums: Tensor | None = None) -> Ten
             return forward(call, saved, sums)
     if saved is None and call.q.shape[2] <= DECODE_QUERIES:
         return decode.forward(call.written(), sums)
-    return prefill.forward(call.written(), saved)
+    return (short if short.suits(call) else prefill).forward(call.written(), saved)
 
 
 def log_sum_exp(call: Call, saved: Tensor) -> Tensor:
     if not call.q.is_cpu:  # where SDPA keeps it to itself
         with _without_autocast(call.q):
-            prefill.forward(call, saved, fused=False)
+            prefill.forward(call, saved, fuse=False)
     return saved
 
 
 def backward(call: Call, given: Backward) -> list[Tensor]:
     with _without_autocast(call.q):
-        return prefill.backward(call, given)
+        whole = short.suits(call) and not fused.leaves_threads_idle(call.k)
+        return (short if whole and fused.can_differentiate(given) else prefill).backward(call, given)
 
 
 def _without_autocast(x: Tensor) -> contextlib.AbstractContextManager[object]:

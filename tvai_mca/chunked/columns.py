@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tvai_mca.chunked.masks import write_out
 from tvai_mca.chunked.segments import Labels
-from tvai_mca.plan import MAX_KEYS, START, STOP, Plan, in_branch
+from tvai_mca.plan import MAX_KEYS, START, STOP, Plan
 
 _WIDTH_UNIT = 64
 
@@ -27,7 +28,7 @@ class Columns(NamedTuple):
     mask: Tensor | None  # (B, 1, Lq, keys)
     labels: Labels | None  # (B, 1, Lq, width); 0 in rows that are not boosted
     blind: Tensor | None  # (B, 1, Lq, 1)
-    unseen: Tensor | None  # (B, 1, 1, width): keys that no row sees
+    unseen: Tensor | None  # (B, 1, width, 1): keys that no row sees
 
     def cut(self, x: Tensor) -> Tensor:
         """The part for `keys` of a tensor that is `width` wide."""
@@ -98,15 +99,11 @@ def _tensors(
     def table(content: bytes) -> np.ndarray:
         return np.frombuffer(content, np.int32).reshape(batch, 1, 1, width)
 
-    def if_any(x: np.ndarray) -> Tensor | None:
-        return torch.from_numpy(x).to(device) if x.any() else None
-
     start, stop, boosted, fork = np.array(rows).T.reshape(4, batch, 1, -1, 1)
     slots = np.arange(width)[None, None, None] if key_order is None else table(key_order).argsort()
-    sees = (start <= slots) & (slots < stop) & in_branch(slots, stop, fork)
     by_key = None
     if labels is not None:
         own = boosted * np.take_along_axis(table(labels), slots, axis=3)
         by_key = Labels(torch.from_numpy(own).to(device))
-    mask = np.where(sees, np.float32(0), np.float32(-np.inf))
-    return if_any(mask), by_key, if_any(start >= stop), if_any(~sees.any(axis=2, keepdims=True))
+    mask, blind, unseen = write_out(start, stop, fork, slots, device)
+    return mask, by_key, blind, unseen

@@ -21,7 +21,7 @@ def forward(call: Call, sums: Tensor | None) -> Tensor:
     # A NaN or an infinity in a masked key gets past an additive mask. Zeroing those keys means
     # copying them all, so do it only once the output shows the need.
     if columns.unseen is not None and math.isnan(out.sum()):
-        out = _decode(call, columns, sums, columns.unseen.mT)
+        out = _decode(call, columns, sums, columns.unseen)
     return out
 
 

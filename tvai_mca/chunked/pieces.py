@@ -64,3 +64,10 @@ def rotated_inputs(
         return q, k, v
     cos, sin = (t if len(t) == 1 else t[piece.batch] for t in (call.cos, call.sin))
     return rotate(q, cos, sin), rotate(k, cos, sin), v
+
+
+def laid_out_as(like: Tensor, x: Tensor) -> Tensor:
+    """`x` as `torch.empty_like(like)` would hold it, which is what the operator promises."""
+    if x.dtype == like.dtype and x.stride() == like.stride():
+        return x
+    return torch.empty_like(like).copy_(x)

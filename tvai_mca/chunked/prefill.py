@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
-from tvai_mca.chunked import dense
+from tvai_mca.chunked import dense, fused
 from tvai_mca.chunked.blocks import CPU, GPU, MANY_THREADS, Block, blocks
 from tvai_mca.chunked.pieces import Piece, pieces, rotated_inputs
 from tvai_mca.chunked.products import widen
@@ -18,12 +17,6 @@ from tvai_mca.plan import MAX_KEYS, Backward, Call, by_head
 # The elements of q in one piece, whose sorted copies and results are held at once: on a GPU, and
 # for each of a CPU's threads, in whose cache they should stay.
 _GPU_PIECE, _PIECE = 2**22, 2**19
-# Past this, the fused backward pass turns the rounding of its log-sum-exp into overflow.
-_LARGEST_LSE = 2**10
-
-# SDPA's CPU kernels, called directly because they exchange the log-sum-exp.
-_flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-_flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
 
 class _Work(NamedTuple):
@@ -35,12 +28,12 @@ class _Work(NamedTuple):
     key_order: Tensor | None  # int64 (Lk,)
 
 
-def forward(call: Call, lse: Tensor | None, fused: bool = True) -> Tensor:
-    """Return the output. `lse`, (B, H, Lq) in row order, is filled on a CPU or if not `fused`."""
+def forward(call: Call, lse: Tensor | None, fuse: bool = True) -> Tensor:
+    """Return the output. `lse`, (B, H, Lq) in row order, is filled on a CPU or without `fuse`."""
     out = call.output()
     if lse is not None:
         lse.zero_()
-    for piece, work, query_order, key_order in _schedule(call, fused):
+    for piece, work, query_order, key_order in _schedule(call, fuse):
         q, k, v = rotated_inputs(call, piece)
         q, k, v = _sort(q, query_order), _sort_keys(k, key_order), _sort_keys(v, key_order)
         if not q.is_cpu:  # on some GPUs, SDPA meets grouped heads by writing the scores out
@@ -56,34 +49,19 @@ def forward(call: Call, lse: Tensor | None, fused: bool = True) -> Tensor:
                 result, _ = dense.forward(own_q, wide[0], wide[1], block.slots, scoring, own_lse)
             else:
                 own_k, own_v = k[:, :, block.slots], v[:, :, block.slots]
-                result = _fused(own_q, own_k, own_v, block, call.scale, own_lse)
+                mask, causal = block.mask(q.device), block.kind == "causal"
+                result, found = fused.forward(own_q, own_k, own_v, mask, causal, call.scale)
+                if own_lse is not None and found is not None:
+                    own_lse.copy_(found)
             _unsort(target, result, query_order, block.rows)
     return out
-
-
-def _fused(
-    q: Tensor, k: Tensor, v: Tensor, block: Block, scale: float, lse: Tensor | None
-) -> Tensor:
-    mask, causal = _fused_mask(block, q), block.kind == "causal"
-    if lse is None or not q.is_cpu:
-        return scaled_dot_product_attention(q, k, v, mask, 0, causal, scale=scale, enable_gqa=True)
-    result, lse[:] = _flash(q, k, v, is_causal=causal, attn_mask=mask, scale=scale)
-    return result
-
-
-def _fused_mask(block: Block, q: Tensor) -> Tensor | None:
-    """The CPU kernel reads the mask in the dtype of its sums, and a GPU's in that of q."""
-    if (mask := block.mask(q.device)) is None or (q.is_cpu and q.itemsize <= 4):
-        return mask
-    return mask.to(q.dtype)
 
 
 def backward(call: Call, given: Backward) -> list[Tensor]:
     q, k, v, lse = call.q, call.k, call.v, given.saved
     d_inputs = [torch.empty_like(x) for x in (q, k, v)]
     d_tables = lse.new_zeros(*q.shape[:2], 2, k.shape[2]) if given.to_tables else None  # by slot
-    fused = q.is_cpu and given.d_lse is None and bool(lse.abs().max() < _LARGEST_LSE)
-    for work in _schedule(call, fused):
+    for work in _schedule(call, fused.can_differentiate(given)):
         _backward(call, given, work, d_inputs, d_tables)
     gradients = d_inputs if given.to_inputs else []
     if d_tables is not None and call.plan.labels is not None:
@@ -97,14 +75,12 @@ def _backward(
 ) -> None:
     """Fill one piece of `d_inputs` and `d_tables`."""
     (piece, _, query_order, key_order), wide = work, given.saved.dtype
-    # In float32, because the CPU kernel would sum 16-bit gradients in 16 bits.
     q, k, v = rotated_inputs(call, piece, wide)
     q, k, v = _sort(q, query_order), _sort_keys(k, key_order), _sort_keys(v, key_order)
     out, d_out = (
         _sort(piece.of_queries(x), query_order).to(wide) for x in (given.out, given.d_out)
     )
-    # The CPU kernel gives each key head to one thread. Where some would idle, repeat the heads.
-    idle = q.is_cpu and given.to_inputs and 1 < k.shape[0] * k.shape[1] < torch.get_num_threads()
+    idle = given.to_inputs and fused.leaves_threads_idle(k)
     if (copies := q.shape[1] // k.shape[1] if idle else 1) > 1:
         k, v = (x.repeat_interleave(copies, dim=1) for x in (k, v))
     # Rounding after RoPE would move some scores across zero, where the boost's slope jumps. But the
@@ -129,10 +105,8 @@ def _backward(
             )
         else:
             saved = out[:, :, rows], piece.of_queries(given.saved)[:, :, rows]
-            causal = block.kind == "causal"
-            parts = _flash_backward(
-                *inputs, *saved, 0.0, causal, attn_mask=_fused_mask(block, q), scale=call.scale
-            )
+            mask, causal = block.mask(q.device), block.kind == "causal"
+            parts = fused.backward(*inputs, *saved, mask=mask, causal=causal, scale=call.scale)
         if given.to_inputs:
             _unsort(dq, parts[0], query_order, rows)
             dk[:, :, slots].add_(parts[1])
@@ -143,20 +117,20 @@ def _backward(
             _unsort(piece.of_keys(target), summed, key_order, slice(None))
 
 
-def _schedule(call: Call, fused: bool) -> Iterator[_Work]:
+def _schedule(call: Call, fuse: bool) -> Iterator[_Work]:
     """Batch entries with the same plan go together."""
     plan, (batch, heads, n_queries, dim) = call.plan, call.q.shape
     _, kv_heads, n_keys, _ = call.k.shape
     tables = [t.int().numpy(force=True) for t in (*plan[:3], plan.forks) if t is not None]
     size, threads = max(heads // kv_heads * n_queries, n_keys) * dim, torch.get_num_threads()
     limit = threads * max(1, _PIECE // size) if call.q.is_cpu else _GPU_PIECE // size
-    boost, fused = call.n_segments > 0, fused and call.softcap is None
+    boost, fuse = call.n_segments > 0, fuse and call.softcap is None
     runs = itertools.groupby(range(batch), lambda b: [t[b].tobytes() for t in tables])
     for (rows, *_), run in runs:
         first, *rest = run
         fork = MAX_KEYS if plan.forks is None else int(tables[-1][first])
         sizes = CPU if (1 + len(rest)) * heads >= 2 * threads else MANY_THREADS
-        work = blocks(rows, fork, boost, fused, sizes if call.q.is_cpu else GPU, call.q.device)
+        work = blocks(rows, fork, boost, fuse, sizes if call.q.is_cpu else GPU, call.q.device)
         query_order = None if plan.query_order is None else plan.query_order[first].long()
         key_order = None if plan.key_order is None else plan.key_order[first, :n_keys].long()
         for piece in pieces(call, range(first, first + 1 + len(rest)), limit):
@@ -178,10 +152,10 @@ def _zero_blind_rows(target: Tensor, work: tuple[Block, ...]) -> None:
 
 
 def _sort(x: Tensor, order: Tensor | None) -> Tensor:
-    """The tokens of `x` in `order`, with the unit last stride that the fused kernels assume."""
+    """The tokens of `x` in `order`, as the fused kernels can read them."""
     if order is not None:
         return x.transpose(1, 2).index_select(1, order).transpose(1, 2)
-    return x if x.stride(3) == 1 else x.clone(memory_format=torch.contiguous_format)
+    return fused.readable(x)
 
 
 def _sort_keys(x: Tensor, order: Tensor | None) -> Tensor:
