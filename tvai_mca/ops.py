@@ -78,7 +78,7 @@ def attend_with_lse(call: Call, backend: str) -> tuple[Tensor, Tensor]:
     The backend is "triton" or "torch".
     """
     _check_supported(call, backend)
-    return _apply(call, backend, _needs_gradient(call), True)[:2]
+    return _apply(call, backend, _needs_gradient(call), True)
 
 
 def attend_with_sums(call: Call, backend: str) -> tuple[Tensor, Tensor]:
@@ -112,10 +112,11 @@ def _is_traced(q: Tensor) -> bool:
     return type(q) is not Tensor or q.is_meta or torch.compiler.is_compiling()
 
 
-def _apply(call: Call, backend: str, training: bool, with_lse: bool) -> tuple[Tensor, ...]:
+def _apply(call: Call, backend: str, training: bool, with_lse: bool) -> tuple[Tensor, Tensor]:
     # A dispatch mode, such as selective checkpointing, should see one operator.
     direct = training and not _is_traced(call.q) and not is_in_torch_dispatch_mode()
-    return (_Direct.apply if direct else _attention)(*_flatten(call), backend, training, with_lse)
+    operator = _Direct.apply if direct else _attention
+    return operator(*_flatten(call), backend, training, with_lse)[:2]
 
 
 def _needs_gradient(call: Call) -> bool:

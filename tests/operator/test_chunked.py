@@ -15,8 +15,8 @@ from tests.support.parity import (
     two_segments,
 )
 from tvai_mca import gathered, ops
-from tvai_mca.chunked import blocks, decode, prefill
-from tvai_mca.plan import Call, Fork, Keys, Window, spread
+from tvai_mca.chunked import blocks, decode, prefill, short
+from tvai_mca.plan import Call, Fork, Keys, Window, in_branch, spread
 from tvai_mca.reference import dense_attention
 from tvai_mca.testing import assert_close
 from tvai_mca.testing.problems import Problem, Shape
@@ -103,6 +103,7 @@ def test_a_prefill_is_right_however_it_is_cut(monkeypatch, threads, scheme):
     monkeypatch.setattr(prefill, "_PIECE", 1)
     monkeypatch.setattr(prefill, "blocks", blocks.blocks.__wrapped__)
     monkeypatch.setattr(blocks, "_NEAR", 40)
+    monkeypatch.setattr(blocks, "_RUN", 2)
     monkeypatch.setattr(blocks, "_KEPT_MASKS", 1200)
     positions = image_positions(25, (7, 7), 16, scheme=scheme)
     key_mask = torch.arange(90, device=DEVICE) >= tensor([[0], [9]])
@@ -110,6 +111,55 @@ def test_a_prefill_is_right_however_it_is_cut(monkeypatch, threads, scheme):
     layout, _ = two_segments(90, 2, **fields)
     qkv = make_qkv(90, 90, batch=2, heads=(6, 3))
     assert_parity("torch", *qkv, layout, **learned(1, 6, 2), grad=True)
+
+
+@pytest.mark.parametrize("window", [None, 8])
+@pytest.mark.parametrize("fork", [300, 2**24], ids=["twins", "one-branch"])
+@pytest.mark.parametrize("fused", ["forward", "backward"])
+def test_blocks_cover_each_visible_pair_once(window, fork, fused):
+    positions = image_positions(20, (24, 24), 20).cpu()
+    layout = tvai_mca.Layout(positions=positions, key_mask=torch.arange(616)[None] >= 9)
+    rows = layout.plan(1, 616, 616, positions.device, window).rows[0]
+    (start, stop, _), slots = rows[..., None], torch.arange(616)
+    cut = blocks.blocks(rows.numpy().tobytes(), fork, False, fused, blocks.CPU, rows.device)
+    count = torch.zeros(616, 616)
+    for block in cut:
+        mask = block.mask(rows.device)
+        assert mask is None or block.kind != "shared"
+        count[block.rows, block.slots] += 1 if mask is None else mask == 0
+    assert count.bool().equal((start <= slots) & (slots < stop) & in_branch(slots, stop, fork))
+    assert count.max() == 1
+    if window is None:
+        assert any(block.kind == "shared" for block in cut) == (fused == "backward")
+
+
+@each_dtype
+@pytest.mark.parametrize("scheme", ["raster", "manhattan"])
+@pytest.mark.parametrize("n_queries", [30, 70])
+@pytest.mark.parametrize("most_keys", [0, 70], ids=["blocks", "one-tile"])
+def test_a_short_call_ignores_what_its_padding_holds(
+    monkeypatch, dtype, scheme, n_queries, most_keys
+):
+    monkeypatch.setattr(short, "_KEYS", most_keys)
+    index, positions = (
+        torch.arange(70, device=DEVICE),
+        image_positions(12, (7, 7), 9, scheme=scheme),
+    )
+    key_mask = torch.stack([index >= 0, index >= 9, index < 66, index % 5 > 0, index < 0])
+    layout = tvai_mca.Layout(positions=positions, key_mask=key_mask)
+    q, k, v = make_qkv(n_queries, 70, batch=5, heads=(4, 2), dtype=dtype)
+    assert_parity("torch", q, k, v, layout, grad=True)
+
+    def results(*qkv):
+        qkv = [x.detach().requires_grad_() for x in qkv]
+        out, lse = tvai_mca.attention(*qkv, layout, backend="torch", return_lse=True)
+        again = tvai_mca.attention(*qkv, layout, backend="torch")
+        return out, lse, *torch.autograd.grad(again, qkv, qkv[0].detach())
+
+    clean = results(q, k, v)
+    q = q.masked_fill(clean[1].isinf()[..., None], torch.nan)
+    k, v = (x.masked_fill(~key_mask[:, None, :, None], torch.nan) for x in (k, v))
+    assert all(map(torch.equal, results(q, k, v), clean))
 
 
 @pytest.mark.parametrize("spare", [0, 3], ids=["lines", "odd-strides"])

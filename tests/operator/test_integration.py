@@ -8,6 +8,7 @@ from torch.autograd import forward_ad
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import tvai_mca
 from tests.support.devices import DEVICE, each_backend, needs_gpu
@@ -63,6 +64,24 @@ def test_opcheck(backend, n_queries, training, with_lse):
         arguments = *flat, backend, *Backward(out, saved, out.clone(), to_tables=True)
         reports.append(torch.library.opcheck(torch.ops.tvai_mca.attention_backward, arguments))
     assert all(set(report.values()) == {"SUCCESS"} for report in reports)
+
+
+def test_selective_checkpointing_sees_one_operator(backend):
+    seen, arguments = set(), two_segments(20, positions=image_positions(2, (4, 4), 2))
+
+    def keeps(context, operator, *args, **kwargs):
+        seen.add(operator)
+        return operator.namespace == "tvai_mca"
+
+    def checkpointed(*qkv):
+        contexts = functools.partial(create_selective_checkpoint_contexts, keeps)
+        attend = functools.partial(tvai_mca.attention, backend=backend)
+        return checkpoint(attend, *qkv, *arguments, use_reentrant=False, context_fn=contexts)
+
+    assert_agree(
+        checkpointed, lambda *qkv: eager_attention(*qkv, *arguments), make_qkv(20, 20), True
+    )
+    assert torch.ops.tvai_mca.attention.default in seen
 
 
 @pytest.mark.parametrize("inside", [False, True], ids=["layout-outside", "layout-inside"])

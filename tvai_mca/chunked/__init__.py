@@ -30,8 +30,10 @@ def log_sum_exp(call: Call, saved: Tensor) -> Tensor:
 
 def backward(call: Call, given: Backward) -> list[Tensor]:
     with _without_autocast(call.q):
-        whole = short.suits(call) and not fused.leaves_threads_idle(call.k)
-        return (short if whole and fused.can_differentiate(given) else prefill).backward(call, given)
+        at_once = short.suits(call) and not fused.leaves_threads_idle(call.k)
+        if at_once and fused.can_differentiate(given):
+            return short.backward(call, given)
+        return prefill.backward(call, given)
 
 
 def _without_autocast(x: Tensor) -> contextlib.AbstractContextManager[object]:

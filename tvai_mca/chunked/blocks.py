@@ -9,9 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tvai_mca.plan import PLANES, in_branch
+from tvai_mca.plan import MAX_KEYS, PLANES, in_branch
 
-Kind = Literal["causal", "masked", "dense", "boosted"]
+Kind = Literal["causal", "masked", "dense", "boosted", "shared"]
+# The pass in which a fused kernel takes the rows that are not boosted, if one can.
+Fused = Literal["forward", "backward", None]
+# A block's kind and rows, and the bounds on its slots.
+_Cut = tuple[Kind, slice, tuple[int, int]]
+_ALL = 0, MAX_KEYS
 
 
 class Sizes(NamedTuple):
@@ -35,6 +40,8 @@ CPU = Sizes(causal=1536, near=64, masked=192, dense=32)
 MANY_THREADS = Sizes(causal=1, near=192, masked=192, dense=32)
 GPU = Sizes(causal=1, near=192, masked=192, dense=192)
 _NEAR = 1024
+# The masked blocks that have one shared block between them.
+_RUN = 4
 # A plan's first masks are built once, up to this many elements in all. The rest are built on use.
 _KEPT_MASKS = 2**19
 
@@ -43,7 +50,8 @@ class Block(NamedTuple):
     """Rows and slots of a plan.
 
     A "causal" block is a square that needs no mask array. "dense" and "boosted" blocks have their
-    scores written out.
+    scores written out. A "shared" block has the slots that several masked blocks all see, and that
+    they then leave out. Only the backward pass has those, since it merely sums its blocks' results.
     """
 
     kind: Kind
@@ -81,42 +89,55 @@ class Block(NamedTuple):
 
 @functools.lru_cache(maxsize=16)
 def blocks(
-    rows: bytes, fork: int, boost: bool, fused: bool, sizes: Sizes, device: torch.device
+    rows: bytes, fork: int, boost: bool, fused: Fused, sizes: Sizes, device: torch.device
 ) -> tuple[Block, ...]:
-    """Cover the rows that see any key. A model's layers share the result.
-
-    `rows` is one entry of `Plan.rows`. `fused` says whether a fused kernel can take the rows that
-    are not boosted.
-    """
+    """Cover one entry of `Plan.rows`, but for blind rows. A model's layers share the result."""
     start, stop, boosted = np.frombuffer(rows, np.int32).reshape(PLANES, -1)
     found, room = [], _KEPT_MASKS
-    for kind, own in _cut(start, stop, boost * boosted, fork, fused, sizes):
-        slots = slice(int(start[own].min()), int(stop[own].max()))
-        block = Block(kind, own, slots, start[own], stop[own], fork)
-        room -= (own.stop - own.start) * (slots.stop - slots.start)
+    for kind, own, (low, high) in _cut(start, stop, boost * boosted, fork, fused, sizes):
+        first, last = start[own].clip(low, high), stop[own].clip(low, high)
+        slots = slice(int(first.min()), int(last.max()))
+        block = Block(kind, own, slots, first, last, fork)
+        room -= (own.stop - own.start) * (slots.stop - slots.start) * (kind != "shared")
         found.append(block._replace(kept_mask=block.mask(device)) if room >= 0 else block)
     return tuple(found)
 
 
 def _cut(
-    start: np.ndarray, stop: np.ndarray, boosted: np.ndarray, fork: int, fused: bool, sizes: Sizes
-) -> Iterator[tuple[Kind, slice]]:
+    start: np.ndarray, stop: np.ndarray, boosted: np.ndarray, fork: int, fused: Fused, sizes: Sizes
+) -> Iterator[_Cut]:
     kinds = (start < stop) * (1 + boosted)  # 0: blind, 1: plain, 2: boosted
     changes = (np.flatnonzero(np.diff(kinds)) + 1).tolist()
     for first, last in itertools.pairwise([0, *changes, len(kinds)]):
         if kinds[first] == 2 or (kinds[first] == 1 and not fused):
             kind: Kind = "boosted" if kinds[first] == 2 else "dense"
             for row in range(first, last, sizes.dense):
-                yield kind, slice(row, min(row + sizes.dense, last))
+                yield kind, slice(row, min(row + sizes.dense, last)), _ALL
         elif kinds[first] == 1:
             steps = start[first] + np.arange(1, last - first + 1)
             on_stairs = (start[first:last] == start[first]) & (stop[first:last] == steps)
             on_stairs &= steps <= fork + 1
             n_causal = int(np.argmin(np.append(on_stairs, False)))
             if n_causal >= max(sizes.causal, min(sizes.masked, last - first)):
-                yield "causal", slice(first, first + n_causal)
+                yield "causal", slice(first, first + n_causal), _ALL
                 first += n_causal
-            while first < last:
-                count = sizes.near if stop[first] - start[first] < _NEAR else sizes.masked
-                yield "masked", slice(first, min(first + count, last))
-                first += count
+            unshared = fork if fused == "backward" else 0
+            yield from _cut_masked(start, stop, range(first, last), unshared, sizes)
+
+
+def _cut_masked(
+    start: np.ndarray, stop: np.ndarray, rows: range, unshared: int, sizes: Sizes
+) -> Iterator[_Cut]:
+    """No shared block has a slot from `unshared` on, or any row's last one."""
+    while rows:
+        near = stop[rows[0]] - start[rows[0]] < _NEAR
+        count = sizes.near if near else sizes.masked
+        run, rows = rows[: _RUN * count], rows[_RUN * count :]
+        whole = slice(run.start, run.stop)
+        edge = min(int(stop[whole].min()) - 1, unshared)
+        if len(run) > count and np.ptp(start[whole]) == 0 and edge - start[run[0]] >= count:
+            yield "shared", whole, (0, edge)
+        else:
+            edge = 0
+        for row in run[::count]:
+            yield "masked", slice(row, min(row + count, run.stop)), (edge, MAX_KEYS)

@@ -26,14 +26,14 @@ def write_out(
     if fork.min() < MAX_KEYS:
         sees &= in_branch(slots, stop, fork)
     hidden = np.where(sees, np.float32(0), np.float32(-np.inf))
-    arrays = hidden, start >= stop, ~sees.any(axis=2)[..., None]
+    arrays = hidden, start >= stop, np.expand_dims(~sees.any(axis=2), 3)
     return Masks._make(torch.from_numpy(x).to(device) if x.any() else None for x in arrays)
 
 
 def masks_of(plan: Plan, n_keys: int) -> Masks:
     """For a plan on a CPU. A model's layers share the result, as do their backward passes."""
     tables = plan.rows, plan.query_order, plan.key_order, plan.forks
-    contents = (None if x is None else x.numpy().tobytes() for x in tables)
+    contents = (None if x is None else x.int().numpy().tobytes() for x in tables)
     return _masks_of(len(plan.rows), n_keys, *contents)
 
 
@@ -47,6 +47,6 @@ def _masks_of(batch: int, n_keys: int, *contents: bytes | None) -> Masks:
     if query_order is not None:
         rows = np.take_along_axis(rows, query_order.argsort(), axis=3)
     start, stop, _ = np.split(rows.swapaxes(2, 3), PLANES, axis=3)
-    slots = np.arange(n_keys) if key_order is None else key_order.argsort()[..., :n_keys]
+    slots = np.arange(n_keys) if key_order is None else key_order[..., :n_keys].argsort()
     fork = np.array(MAX_KEYS) if forks is None else forks
     return write_out(start, stop, fork, slots.astype(np.int32), torch.device("cpu"))

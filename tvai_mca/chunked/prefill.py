@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tvai_mca.chunked import dense, fused
-from tvai_mca.chunked.blocks import CPU, GPU, MANY_THREADS, Block, blocks
+from tvai_mca.chunked.blocks import CPU, GPU, MANY_THREADS, Block, Fused, blocks
 from tvai_mca.chunked.pieces import Piece, pieces, rotated_inputs
 from tvai_mca.chunked.products import widen
 from tvai_mca.chunked.segments import Labels
@@ -33,13 +33,14 @@ def forward(call: Call, lse: Tensor | None, fuse: bool = True) -> Tensor:
     out = call.output()
     if lse is not None:
         lse.zero_()
-    for piece, work, query_order, key_order in _schedule(call, fuse):
+    for piece, work, query_order, key_order in _schedule(call, "forward" if fuse else None):
         q, k, v = rotated_inputs(call, piece)
         q, k, v = _sort(q, query_order), _sort_keys(k, key_order), _sort_keys(v, key_order)
         if not q.is_cpu:  # on some GPUs, SDPA meets grouped heads by writing the scores out
             k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
         target = piece.of_queries(out)
-        _zero_blind_rows(target, work)
+        if sum(len(block.start) for block in work) < target.shape[2]:  # some rows are blind
+            target.zero_()
         wide = [widen(x) for x in (k, v)] if any(b.written_out for b in work) else []
         for block in work:
             own_q = q[:, :, block.rows]
@@ -61,7 +62,7 @@ def backward(call: Call, given: Backward) -> list[Tensor]:
     q, k, v, lse = call.q, call.k, call.v, given.saved
     d_inputs = [torch.empty_like(x) for x in (q, k, v)]
     d_tables = lse.new_zeros(*q.shape[:2], 2, k.shape[2]) if given.to_tables else None  # by slot
-    for work in _schedule(call, fused.can_differentiate(given)):
+    for work in _schedule(call, "backward" if fused.can_differentiate(given) else None):
         _backward(call, given, work, d_inputs, d_tables)
     gradients = d_inputs if given.to_inputs else []
     if d_tables is not None and call.plan.labels is not None:
@@ -88,8 +89,7 @@ def _backward(
     unrounded = q, k
     if call.cos is not None:
         q, k = (x.to(call.q.dtype).to(wide) for x in unrounded)
-    dq, dk, dv = piece.of_queries(d_inputs[0]), torch.zeros_like(k), torch.zeros_like(v)
-    _zero_blind_rows(dq, work.blocks)
+    dq, dk, dv = (torch.zeros_like(x) for x in (q, k, v))
     for block in work.blocks:
         rows, slots, boosted = block.rows, block.slots, block.kind == "boosted"
         if not (boosted or given.to_inputs):
@@ -108,23 +108,24 @@ def _backward(
             mask, causal = block.mask(q.device), block.kind == "causal"
             parts = fused.backward(*inputs, *saved, mask=mask, causal=causal, scale=call.scale)
         if given.to_inputs:
-            _unsort(dq, parts[0], query_order, rows)
+            dq[:, :, rows].add_(parts[0])
             dk[:, :, slots].add_(parts[1])
             dv[:, :, slots].add_(parts[2])
     if given.to_inputs:
+        _unsort(piece.of_queries(d_inputs[0]), dq, query_order, slice(None))
         for target, x in zip(d_inputs[1:], (dk, dv), strict=True):
             summed = x if copies == 1 else x.unflatten(1, (-1, copies)).sum(dim=2)
             _unsort(piece.of_keys(target), summed, key_order, slice(None))
 
 
-def _schedule(call: Call, fuse: bool) -> Iterator[_Work]:
+def _schedule(call: Call, fuse: Fused) -> Iterator[_Work]:
     """Batch entries with the same plan go together."""
     plan, (batch, heads, n_queries, dim) = call.plan, call.q.shape
     _, kv_heads, n_keys, _ = call.k.shape
     tables = [t.int().numpy(force=True) for t in (*plan[:3], plan.forks) if t is not None]
     size, threads = max(heads // kv_heads * n_queries, n_keys) * dim, torch.get_num_threads()
     limit = threads * max(1, _PIECE // size) if call.q.is_cpu else _GPU_PIECE // size
-    boost, fuse = call.n_segments > 0, fuse and call.softcap is None
+    boost, fuse = call.n_segments > 0, fuse if call.softcap is None else None
     runs = itertools.groupby(range(batch), lambda b: [t[b].tobytes() for t in tables])
     for (rows, *_), run in runs:
         first, *rest = run
@@ -144,11 +145,6 @@ def _scoring(call: Call, piece: Piece, block: Block) -> dense.Scoring:
         tables = (None if table is None else by_head(table) for table in (call.gains, call.biases))
         gain, bias = (None if x is None else labels.spread(x) for x in piece.of_scores(*tables))
     return dense.Scoring(call.scale, call.softcap, gain, bias, block.mask(call.q.device))
-
-
-def _zero_blind_rows(target: Tensor, work: tuple[Block, ...]) -> None:
-    if sum(len(block.start) for block in work) < target.shape[2]:
-        target.zero_()
 
 
 def _sort(x: Tensor, order: Tensor | None) -> Tensor:
