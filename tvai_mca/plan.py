@@ -131,13 +131,16 @@ class Call(NamedTuple):
     def output(self) -> Tensor:
         return torch.empty_like(self.q) if self.out is None else self.out
 
+    def write(self) -> None:
+        """Put any fresh keys and values in an unpaged cache."""
+        if self.fresh is not None:
+            k, v, columns = self.fresh
+            self.k.index_copy_(2, columns, k)
+            self.v.index_copy_(2, columns, v)
+
     def written(self) -> "Call":
-        """Put any fresh keys and values in an unpaged cache, and return what is left to do."""
-        if self.fresh is None:
-            return self
-        k, v, columns = self.fresh
-        self.k.index_copy_(2, columns, k)
-        self.v.index_copy_(2, columns, v)
+        """`write`, and return what is left to do."""
+        self.write()
         return self._replace(fresh=None)
 
     @property

@@ -16,9 +16,10 @@ def forward(call: Call, saved: Tensor | None, sums: Tensor | None = None) -> Ten
     if torch.is_autocast_enabled(call.q.device.type):
         with _without_autocast(call.q):
             return forward(call, saved, sums)
+    call.write()
     if saved is None and call.q.shape[2] <= DECODE_QUERIES:
-        return decode.forward(call.written(), sums)
-    return (short if short.suits(call) else prefill).forward(call.written(), saved)
+        return decode.forward(call, sums)
+    return (short if short.suits(call) else prefill).forward(call, saved)
 
 
 def log_sum_exp(call: Call, saved: Tensor) -> Tensor:

@@ -7,7 +7,8 @@ from tvai_mca.plan import by_head
 
 # Up to this many segments, their one-hot form is small, and one product with it beats a gather.
 _FEW = 16
-_KNOWN_TABLES = 4
+# Spread tables are kept up to this many elements in all, which is room for a small model's layers.
+_KEPT = 2**20
 
 
 class Labels:
@@ -17,17 +18,19 @@ class Labels:
         self.index = labels.long()
         self._one_hots: dict[tuple[int, torch.dtype], Tensor] = {}
         self._known: dict[tuple[object, ...], Tensor] = {}
+        self._room = _KEPT
 
     def spread(self, table: Tensor) -> Tensor:
         """Look each key up in a `Call`'s gains or biases: (B, H or 1, rows, keys)."""
-        if table.ndim > 1 or not table.is_cpu:
+        if not table.is_cpu:
             return self._spread(table)
-        # A model's layers take turns with a few such tables, which cost little to read.
-        values = table.dtype, *table.tolist()
+        # Every step comes with the same tables, which cost less to compare than to spread.
+        values = table.shape, (table.detach() if table.requires_grad else table).numpy().tobytes()
         if (by_key := self._known.get(values)) is None:
-            if len(self._known) >= _KNOWN_TABLES:
-                self._known.clear()
+            if self._room < 0:
+                self._known, self._room = {}, _KEPT
             by_key = self._known[values] = self._spread(table)
+            self._room -= by_key.numel()
         return by_key
 
     def _spread(self, table: Tensor) -> Tensor:
