@@ -55,7 +55,7 @@ _CPU_STEPS = [("smolvlm", 1, 8), ("smolvlm", 16, 33), ("llava", 1, 24), ("llava"
 _CPU = {
     "prefill": [("smolvlm", 1, 33), ("llava", 1, 24), ("qwen", 1, 48), ("smolvlm", 1, 148)],
     "mca": [("llava", 1, 24), ("llava", 1, 48), ("smolvlm", 1, 48), ("smolvlm", 1, 148)],
-    "training": [("llava", 1, 24), ("llava", 1, 48), ("smolvlm", 1, 48)],
+    "training": [(model, 1, side) for side in (24, 48, 13) for model in ("llava", "smolvlm")],
     "decode": _CPU_STEPS,
     "twin": _CPU_STEPS,
 }
