@@ -3,6 +3,11 @@
 Sorting them and cutting blocks would cost more than the hidden scores that it spares.
 """
 
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -28,9 +33,9 @@ def suits(call: Call) -> bool:
 def forward(call: Call, lse: Tensor | None) -> Tensor:
     """Return the output, and fill any `lse`, (B, H, Lq) in row order."""
     mask, blind, unseen = masks_of(call.plan, call.k.shape[2])
-    q, k, v = _cleared(call.q, blind), _cleared(call.k, unseen), _cleared(call.v, unseen)
-    out, by_query = fused.forward(q, k, v, mask, False, call.scale)
-    if lse is not None and by_query is not None:
+    run = functools.partial(fused.forward, mask=mask, causal=False, scale=call.scale)
+    out, by_query = _past_padding(run, (call.q, call.k, call.v), (blind, unseen, unseen))
+    if lse is not None:
         order = _order(call, lse)
         lse.copy_(by_query if order is None else by_query.gather(2, order))
     return laid_out_as(call.q, out)
@@ -41,15 +46,24 @@ def backward(call: Call, given: Backward) -> list[Tensor]:
     lse, inputs = given.saved, (call.q, call.k, call.v)
     if (order := _order(call, lse)) is not None:
         lse = torch.empty_like(lse).scatter_(2, order, lse)
-    tensors = map(_cleared, (given.d_out, *inputs, given.out), (blind, blind, unseen, unseen, None))
-    wide = (x.to(lse.dtype) for x in tensors)
-    gradients = fused.backward(*wide, lse, mask=mask, causal=False, scale=call.scale)
+
+    def run(*tensors: Tensor) -> list[Tensor]:
+        return fused.backward(*tensors, lse, mask=mask, causal=False, scale=call.scale)
+
+    wide = [x.to(lse.dtype) for x in (given.d_out, *inputs, given.out)]
+    gradients = _past_padding(run, wide, (blind, blind, unseen, unseen, None))
     return list(map(laid_out_as, inputs, gradients))
 
 
-def _cleared(x: Tensor, padding: Tensor | None) -> Tensor:
-    """A NaN or an infinity in padding would get past an additive mask."""
-    return fused.readable(x if padding is None else x.masked_fill(padding, 0))
+def _past_padding(
+    run: Callable[..., Any], tensors: Sequence[Tensor], paddings: Sequence[Tensor | None]
+) -> Sequence[Tensor]:
+    """A NaN or an infinity gets past an additive mask, so zero the padding once one has shown."""
+    results = run(*map(fused.readable, tensors))
+    if any(x is not None for x in paddings) and any(math.isnan(x.sum()) for x in results):
+        pairs = zip(tensors, paddings, strict=True)
+        results = run(*(fused.readable(x if p is None else x.masked_fill(p, 0)) for x, p in pairs))
+    return results
 
 
 def _order(call: Call, lse: Tensor) -> Tensor | None:
