@@ -125,7 +125,6 @@ def test_blocks_cover_each_visible_pair_once(window, fork, fused):
     count = torch.zeros(616, 616)
     for block in cut:
         mask = block.mask(rows.device)
-        assert mask is None or block.kind != "shared"
         count[block.rows, block.slots] += 1 if mask is None else mask == 0
     assert count.bool().equal((start <= slots) & (slots < stop) & in_branch(slots, stop, fork))
     assert count.max() == 1

@@ -121,7 +121,7 @@ def test_two_branches_share_the_keys_before_the_fork(backend, parts, fork, n_tok
     plan = keys.plan(boosted, sort=not keys.is_sorted(), **options)
     columns = torch.cat([spread(index, fork), spread(index[fork:], fork) + 1])
 
-    def ours(q, k, v, gains, biases):
+    def ours(q, k, v, gains=None, biases=None):
         room = (1, 2, len(token) + 9, k.shape[3])
         k, v = (x.new_full(room, torch.nan).index_copy(2, columns, x) for x in (k, v))
         return ops.attend(Call(q, k, v, plan, 0.2, gains, biases=biases), backend)
@@ -133,6 +133,8 @@ def test_two_branches_share_the_keys_before_the_fork(backend, parts, fork, n_tok
     tables = {name: table.detach() for name, table in learned(1, 4, 2).items()}
     qkv = make_qkv(int(asks.sum()), len(token), heads=(4, 2), dtype=dtype)
     assert_agree(ours, eager, qkv, **tables)
+    if backend == "torch":  # which has a path of its own for a short call without tables
+        assert_agree(ours, lambda *qkv: dense_attention(*qkv, visible, None, 0.2), qkv)
 
 
 @every_backend

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -42,7 +42,7 @@ GPU = Sizes(causal=1, near=192, masked=192, dense=192)
 _NEAR = 1024
 # The masked blocks that have one shared block between them.
 _RUN = 4
-# A plan's first masks are built once, up to this many elements in all. The rest are built on use.
+# The elements of a plan's masks that are kept from call to call.
 _KEPT_MASKS = 2**19
 
 
@@ -68,7 +68,7 @@ class Block(NamedTuple):
 
     def mask(self, device: torch.device) -> Tensor | None:
         """The additive float32 mask, (rows, slots), or None if the block needs none."""
-        if self.kind == "causal" or self.kept_mask is not None:
+        if self.kind in ("causal", "shared") or self.kept_mask is not None:
             return self.kept_mask
         first, last = self.slots.start, self.slots.stop
         full_start, full_stop = int(self.start.max()), int(self.stop.min())
@@ -93,14 +93,20 @@ def blocks(
 ) -> tuple[Block, ...]:
     """Cover one entry of `Plan.rows`, but for blind rows. A model's layers share the result."""
     start, stop, boosted = np.frombuffer(rows, np.int32).reshape(PLANES, -1)
-    found, room = [], _KEPT_MASKS
+    found = []
     for kind, own, (low, high) in _cut(start, stop, boost * boosted, fork, fused, sizes):
         first, last = start[own].clip(low, high), stop[own].clip(low, high)
         slots = slice(int(first.min()), int(last.max()))
-        block = Block(kind, own, slots, first, last, fork)
-        room -= (own.stop - own.start) * (slots.stop - slots.start) * (kind != "shared")
-        found.append(block._replace(kept_mask=block.mask(device)) if room >= 0 else block)
-    return tuple(found)
+        found.append(Block(kind, own, slots, first, last, fork))
+    return tuple(with_masks(found, _KEPT_MASKS, device))
+
+
+def with_masks(cut: Iterable[Block], room: int, device: torch.device) -> Iterator[Block]:
+    """Build the first masks ahead, up to `room` elements in all."""
+    for block in cut:
+        if block.kind not in ("causal", "shared"):
+            room -= len(block.start) * (block.slots.stop - block.slots.start)
+        yield block._replace(kept_mask=block.mask(device)) if room >= 0 else block
 
 
 def _cut(

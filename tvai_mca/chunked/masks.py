@@ -47,6 +47,8 @@ def _masks_of(batch: int, n_keys: int, *contents: bytes | None) -> Masks:
     if query_order is not None:
         rows = np.take_along_axis(rows, query_order.argsort(), axis=3)
     start, stop, _ = np.split(rows.swapaxes(2, 3), PLANES, axis=3)
-    slots = np.arange(n_keys) if key_order is None else key_order[..., :n_keys].argsort()
+    slots = np.tile(np.arange(n_keys, dtype=np.int32), (batch, 1, 1, 1))
+    if key_order is not None:
+        slots[..., : key_order.shape[3]] = key_order[..., :n_keys].argsort()
     fork = np.array(MAX_KEYS) if forks is None else forks
-    return write_out(start, stop, fork, slots.astype(np.int32), torch.device("cpu"))
+    return write_out(start, stop, fork, slots, torch.device("cpu"))

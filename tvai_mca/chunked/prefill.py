@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from tvai_mca.chunked import dense, fused
-from tvai_mca.chunked.blocks import CPU, GPU, MANY_THREADS, Block, Fused, blocks
+from tvai_mca.chunked.blocks import CPU, GPU, MANY_THREADS, Block, Fused, blocks, with_masks
+from tvai_mca.chunked.order import Order, sort, unsort
 from tvai_mca.chunked.pieces import Piece, pieces, rotated_inputs
 from tvai_mca.chunked.products import widen
 from tvai_mca.chunked.segments import Labels
@@ -24,8 +25,8 @@ class _Work(NamedTuple):
 
     piece: Piece
     blocks: tuple[Block, ...]
-    query_order: Tensor | None  # int64 (Lq,)
-    key_order: Tensor | None  # int64 (Lk,)
+    query_order: Order | None
+    key_order: Order | None
 
 
 def forward(call: Call, lse: Tensor | None, fuse: bool = True) -> Tensor:
@@ -35,10 +36,10 @@ def forward(call: Call, lse: Tensor | None, fuse: bool = True) -> Tensor:
         lse.zero_()
     for piece, work, query_order, key_order in _schedule(call, "forward" if fuse else None):
         q, k, v = rotated_inputs(call, piece)
-        q, k, v = _sort(q, query_order), _sort_keys(k, key_order), _sort_keys(v, key_order)
+        q, k, v = sort(q, query_order), _sort_keys(k, key_order), _sort_keys(v, key_order)
         if not q.is_cpu:  # on some GPUs, SDPA meets grouped heads by writing the scores out
             k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
-        target = piece.of_queries(out)
+        target = piece.of_queries(out) if query_order is None else torch.empty_like(q)
         if sum(len(block.start) for block in work) < target.shape[2]:  # some rows are blind
             target.zero_()
         wide = [widen(x) for x in (k, v)] if any(b.written_out for b in work) else []
@@ -54,7 +55,9 @@ def forward(call: Call, lse: Tensor | None, fuse: bool = True) -> Tensor:
                 result, found = fused.forward(own_q, own_k, own_v, mask, causal, call.scale)
                 if own_lse is not None and found is not None:
                     own_lse.copy_(found)
-            _unsort(target, result, query_order, block.rows)
+            target[:, :, block.rows] = result
+        if query_order is not None:
+            unsort(target, query_order, piece.of_queries(out))
     return out
 
 
@@ -77,10 +80,8 @@ def _backward(
     """Fill one piece of `d_inputs` and `d_tables`."""
     (piece, _, query_order, key_order), wide = work, given.saved.dtype
     q, k, v = rotated_inputs(call, piece, wide)
-    q, k, v = _sort(q, query_order), _sort_keys(k, key_order), _sort_keys(v, key_order)
-    out, d_out = (
-        _sort(piece.of_queries(x), query_order).to(wide) for x in (given.out, given.d_out)
-    )
+    q, k, v = sort(q, query_order), _sort_keys(k, key_order), _sort_keys(v, key_order)
+    out, d_out = (sort(piece.of_queries(x), query_order).to(wide) for x in (given.out, given.d_out))
     idle = given.to_inputs and fused.leaves_threads_idle(k)
     if (copies := q.shape[1] // k.shape[1] if idle else 1) > 1:
         k, v = (x.repeat_interleave(copies, dim=1) for x in (k, v))
@@ -112,10 +113,10 @@ def _backward(
             dk[:, :, slots].add_(parts[1])
             dv[:, :, slots].add_(parts[2])
     if given.to_inputs:
-        _unsort(piece.of_queries(d_inputs[0]), dq, query_order, slice(None))
+        unsort(dq, query_order, piece.of_queries(d_inputs[0]))
         for target, x in zip(d_inputs[1:], (dk, dv), strict=True):
             summed = x if copies == 1 else x.unflatten(1, (-1, copies)).sum(dim=2)
-            _unsort(piece.of_keys(target), summed, key_order, slice(None))
+            unsort(summed, key_order, piece.of_keys(target))
 
 
 def _schedule(call: Call, fuse: Fused) -> Iterator[_Work]:
@@ -132,8 +133,10 @@ def _schedule(call: Call, fuse: Fused) -> Iterator[_Work]:
         fork = MAX_KEYS if plan.forks is None else int(tables[-1][first])
         sizes = CPU if (1 + len(rest)) * heads >= 2 * threads else MANY_THREADS
         work = blocks(rows, fork, boost, fuse, sizes if call.q.is_cpu else GPU, call.q.device)
-        query_order = None if plan.query_order is None else plan.query_order[first].long()
-        key_order = None if plan.key_order is None else plan.key_order[first, :n_keys].long()
+        if limit < kv_heads:  # an entry's pieces can share masks as large as half its queries
+            work = tuple(with_masks(work, heads * n_queries * dim // 2, call.q.device))
+        query_order = None if plan.query_order is None else Order.of(plan.query_order[first])
+        key_order = None if plan.key_order is None else Order.of(plan.key_order[first, :n_keys])
         for piece in pieces(call, range(first, first + 1 + len(rest)), limit):
             yield _Work(piece, work, query_order, key_order)
 
@@ -147,21 +150,7 @@ def _scoring(call: Call, piece: Piece, block: Block) -> dense.Scoring:
     return dense.Scoring(call.scale, call.softcap, gain, bias, block.mask(call.q.device))
 
 
-def _sort(x: Tensor, order: Tensor | None) -> Tensor:
-    """The tokens of `x` in `order`, as the fused kernels can read them."""
-    if order is not None:
-        return x.transpose(1, 2).index_select(1, order).transpose(1, 2)
-    return fused.readable(x)
-
-
-def _sort_keys(x: Tensor, order: Tensor | None) -> Tensor:
+def _sort_keys(x: Tensor, order: Order | None) -> Tensor:
     """Every block reads the keys again, so a CPU gains by having a piece's close together."""
     strided = order is None and x.is_cpu and x.stride(2) != x.shape[3]
-    return _sort(x.contiguous() if strided else x, order)
-
-
-def _unsort(target: Tensor, x: Tensor, order: Tensor | None, rows: slice) -> None:
-    if order is None:
-        target[:, :, rows] = x
-    else:
-        target.index_copy_(2, order[rows], x.to(target.dtype))
+    return sort(x.contiguous() if strided else x, order)
