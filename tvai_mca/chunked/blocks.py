@@ -66,9 +66,14 @@ class Block(NamedTuple):
     def written_out(self) -> bool:
         return self.kind in ("dense", "boosted")
 
+    @property
+    def mask_size(self) -> int:
+        width = self.slots.stop - self.slots.start
+        return 0 if self.kind in ("causal", "shared") else len(self.start) * width
+
     def mask(self, device: torch.device) -> Tensor | None:
         """The additive float32 mask, (rows, slots), or None if the block needs none."""
-        if self.kind in ("causal", "shared") or self.kept_mask is not None:
+        if not self.mask_size or self.kept_mask is not None:
             return self.kept_mask
         first, last = self.slots.start, self.slots.stop
         full_start, full_stop = int(self.start.max()), int(self.stop.min())
@@ -104,8 +109,7 @@ def blocks(
 def with_masks(cut: Iterable[Block], room: int, device: torch.device) -> Iterator[Block]:
     """Build the first masks ahead, up to `room` elements in all."""
     for block in cut:
-        if block.kind not in ("causal", "shared"):
-            room -= len(block.start) * (block.slots.stop - block.slots.start)
+        room -= block.mask_size
         yield block._replace(kept_mask=block.mask(device)) if room >= 0 else block
 
 

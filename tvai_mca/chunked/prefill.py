@@ -39,9 +39,9 @@ def forward(call: Call, lse: Tensor | None, fuse: bool = True) -> Tensor:
         q, k, v = sort(q, query_order), _sort_keys(k, key_order), _sort_keys(v, key_order)
         if not q.is_cpu:  # on some GPUs, SDPA meets grouped heads by writing the scores out
             k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
-        target = piece.of_queries(out) if query_order is None else torch.empty_like(q)
-        if sum(len(block.start) for block in work) < target.shape[2]:  # some rows are blind
-            target.zero_()
+        # A sorted q is a copy, whose rows can give way to their results.
+        target = piece.of_queries(out) if query_order is None else q
+        _zero_blind_rows(target, work)
         wide = [widen(x) for x in (k, v)] if any(b.written_out for b in work) else []
         for block in work:
             own_q = q[:, :, block.rows]
@@ -133,8 +133,9 @@ def _schedule(call: Call, fuse: Fused) -> Iterator[_Work]:
         fork = MAX_KEYS if plan.forks is None else int(tables[-1][first])
         sizes = CPU if (1 + len(rest)) * heads >= 2 * threads else MANY_THREADS
         work = blocks(rows, fork, boost, fuse, sizes if call.q.is_cpu else GPU, call.q.device)
-        if limit < kv_heads:  # an entry's pieces can share masks as large as half its queries
-            work = tuple(with_masks(work, heads * n_queries * dim // 2, call.q.device))
+        room = heads * n_queries * dim // 2  # for masks that all of an entry's pieces use
+        if limit < kv_heads and sum(block.mask_size for block in work) <= room:
+            work = tuple(with_masks(work, room, call.q.device))
         query_order = None if plan.query_order is None else Order.of(plan.query_order[first])
         key_order = None if plan.key_order is None else Order.of(plan.key_order[first, :n_keys])
         for piece in pieces(call, range(first, first + 1 + len(rest)), limit):
@@ -148,6 +149,14 @@ def _scoring(call: Call, piece: Piece, block: Block) -> dense.Scoring:
         tables = (None if table is None else by_head(table) for table in (call.gains, call.biases))
         gain, bias = (None if x is None else labels.spread(x) for x in piece.of_scores(*tables))
     return dense.Scoring(call.scale, call.softcap, gain, bias, block.mask(call.q.device))
+
+
+def _zero_blind_rows(target: Tensor, work: tuple[Block, ...]) -> None:
+    """Those are the rows between the blocks."""
+    firsts = [0, *(block.rows.stop for block in work)]
+    for first, stop in zip(firsts, [*(b.rows.start for b in work), target.shape[2]], strict=True):
+        if first < stop:
+            target[:, :, first:stop] = 0
 
 
 def _sort_keys(x: Tensor, order: Order | None) -> Tensor:
