@@ -1,6 +1,6 @@
-"""A short call on a CPU, as one masked tile for the whole batch, with its tokens where they lie.
+"""A call on a CPU that fits in one block: the whole batch at once, with tokens where they lie.
 
-Sorting them and cutting blocks would cost more than the hidden scores that it spares.
+Sorting and cutting them would cost more than the hidden scores that it spares.
 """
 
 import functools
@@ -12,22 +12,20 @@ import torch
 from torch import Tensor
 
 from tvai_mca.chunked import fused
+from tvai_mca.chunked.blocks import CPU
 from tvai_mca.chunked.masks import masks_of
 from tvai_mca.chunked.pieces import laid_out_as
 from tvai_mca.plan import Backward, Call
 
-# Blocks win from this many keys on, if nothing has to be sorted.
-_KEYS = 160
+# No taller than a longer call's blocks, so that memory stays linear in the length.
+_KEYS = CPU.masked
 # The most elements in q, since a call is not cut into pieces here.
 _ELEMENTS = 2**23
 
 
 def suits(call: Call) -> bool:
-    q, (_, kv_heads, n_keys, _) = call.q, call.k.shape
     plain = call.n_segments == 0 and call.softcap is None and call.cos is None
-    # Sorting copies k and v as well, and the heads of a group share that cost.
-    copies = 1 if call.plan.key_order is None else 1 + 2 * kv_heads / q.shape[1]
-    return plain and q.is_cpu and n_keys <= _KEYS * copies and q.numel() <= _ELEMENTS
+    return plain and call.q.is_cpu and call.k.shape[2] <= _KEYS and call.q.numel() <= _ELEMENTS
 
 
 def forward(call: Call, lse: Tensor | None) -> Tensor:
