@@ -92,7 +92,8 @@ def compile_apart(
         text=True,
     )
     if done.returncode:
-        return Compiled(error=f"the compiler ended with status {done.returncode}")
+        why = "".join(f": {line}" for line in done.stderr.splitlines()[-1:])
+        return Compiled(error=f"the compiler ended with status {done.returncode}{why}")
     return Compiled(*json.loads(done.stdout.splitlines()[-1]))
 
 
