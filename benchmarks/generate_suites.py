@@ -64,9 +64,9 @@ def cases(suite: str, device: torch.device, quick: bool) -> list[Case]:
         return [Case(family, "float32", 1, 64) for family in _TINY]
     if device.type == "cuda":
         return [
-            Case("LLaVA-7B", "bfloat16", 1, 64),
-            Case("LLaVA-7B", "bfloat16", 16, 32),
+            Case("LLaVA-7B", "bfloat16", 1, 32),
             Case("LLaVA-7B", "bfloat16", 1, 8),
+            Case("LLaVA-7B", "bfloat16", 16, 32),
             Case("SmolVLM-256M", "bfloat16", 1, 32),
             Case("LLaVA-7B", "bfloat16", 1, 64, static=True),  # last, since it compiles for minutes
         ]
@@ -167,7 +167,7 @@ def run_case(case: Case, device: torch.device, quick: bool, backend: str | None)
     elif not case.static and case.new_tokens <= 64:
         jobs["ours + lens"] = functools.partial(run.generate, ours, lens=True)
         if device.type == "cuda":
-            jobs["ours + graph"] = functools.partial(run.generate, ours, disable_compile=False)
+            jobs["ours, no graph"] = functools.partial(run.generate, ours, disable_compile=True)
     if "SmolVLM" in case.model and not case.preset:
         jobs["learned table"] = functools.partial(
             run.generate, ours, tvai={"preset": "smolvlm-256m"}

@@ -19,6 +19,7 @@ from tests.support.models import (
     BOOST,
     NAME,
     OFF,
+    OLDEST,
     PAI,
     SUPPORTED,
     TVAI,
@@ -55,7 +56,6 @@ from tvai_mca.hf.models.template import image_marks_of
 each_family = pytest.mark.parametrize(
     "family", [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in SUPPORTED]
 )
-OLDEST = transformers.__version__.startswith("5.17.")
 model_of, stock_of = functools.cache(ours), functools.cache(make_model)
 
 
@@ -116,7 +116,8 @@ def test_it_equals_the_two_pass_method(family, method):
     output = generate(model, batch, 12)
     assert_matches_two_pass(output, oracle(family), batch, method)
     if not (family == "llama4" and OLDEST):  # in which the stock model takes no static cache
-        assert_same(generate(model, batch, 12, cache_implementation="static"), output)
+        options = {"disable_compile": family == "aria"}  # whose experts do not compile on a GPU
+        assert_same(generate(model, batch, 12, cache_implementation="static", **options), output)
 
 
 @each_family

@@ -6,6 +6,7 @@ import torch
 from tests.models.test_contrast import two_pass_search
 from tests.support.models import (
     BOOST,
+    OLDEST,
     TVAI,
     WORDS_ONLY,
     assert_close,
@@ -36,6 +37,10 @@ def test_both_branches_states_follow_the_beams(family):
 @pytest.mark.parametrize("size", [2, 4])
 def test_chunked_prefill(family, method, size):
     model, batch = ours(family, method), make_batch(family, "9", "5")
+    if family == "qwen3_5" and OLDEST:  # in which the stock model fails too
+        with pytest.raises(ValueError, match="cuts M-RoPE positions along the batch"):
+            generate(model, batch, prefill_chunk_size=size)
+        return
     assert_same(generate(model, batch, prefill_chunk_size=size), generate(model, batch))
 
 

@@ -35,7 +35,7 @@ pytestmark = needs_triton
 # The torch backend remembers what a plan's tensors held.
 BACKEND = "triton" if DEVICE == "cuda" else "reference"
 KINDS = ("llava", "qwen3_vl", "gemma4", "llama4", "qwen3_5", "lfm2_vl", "instructblip")
-LONG = {"min_new_tokens": 12, "new_tokens": 12, "disable_compile": False, **WORDS_ONLY}
+LONG = {"min_new_tokens": 12, "new_tokens": 12, **WORDS_ONLY}
 
 
 @pytest.fixture
@@ -122,15 +122,8 @@ def test_a_second_turn_equals_a_fresh_run(replays, method):
     assert replays == [9, 9]
 
 
-def test_nothing_is_captured_unless_the_call_asks(replays):
-    model = ours("llava", TVAI, BACKEND)
-    model.generation_config.disable_compile = False  # as some checkpoints have it
-    generate(model, make_batch("llava", "3I4"), 12, min_new_tokens=12)
-    assert not replays
-
-
 def test_short_answers_are_not_captured(replays):
-    generate(ours("llava", TVAI, BACKEND), make_batch("llava", "3I4"), 6, disable_compile=False)
+    generate(ours("llava", TVAI, BACKEND), make_batch("llava", "3I4"), 6)
     assert not replays
 
 

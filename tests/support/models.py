@@ -15,6 +15,7 @@ from tvai_mca.hf.compat import CACHE
 from tvai_mca.hf.models import families
 
 NAME = "tvai_triton"
+OLDEST = transformers.__version__.startswith("5.17.")
 
 # Strong, and different from layer to layer, so that a mistake moves the scores.
 TVAI = Method(alpha=0.9, beta=0.6, gamma=1.3, text_layers=(0, 1), image_layers=(1, 2))

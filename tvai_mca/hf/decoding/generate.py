@@ -42,7 +42,7 @@ def generate(stock: Stock, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     _refuse(model, options, given, watched)
     if not options.use_cache:  # the same scores, and each branch's history has to be kept somewhere
         _turn_on("use_cache", kwargs)
-    if watched or _would_break_capture(settings.backend, decoder):
+    if uncaptured := watched or _would_break_capture(settings.backend, decoder):
         _turn_on("disable_compile", kwargs)
 
     noisy = None
@@ -59,7 +59,7 @@ def generate(stock: Stock, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         noisy=noisy,
     )
     request = Request(model.base_model, given, settings, generating)
-    generation = Generation(model, decoder, request, kwargs.get("disable_compile") is False)
+    generation = Generation(model, decoder, request, not (uncaptured or options.disable_compile))
     keeps_cache = options.return_dict_in_generate or pop_cache(dict(given)) is not None
     output = None
     with contextlib.nullcontext() if isinstance(outer, Generation) else graphs.in_use():
@@ -100,6 +100,8 @@ def prepare_inputs(
             raise ValueError("only model.generate can contrast; call it, or configure gamma=1")
         return inputs
     request, embeds = generation.request, kwargs.get("inputs_embeds")
+    if request.generating.prompt_length and (given := kwargs.get("position_ids")) is not None:
+        _check_chunk(given, len(input_ids))
     ids = input_ids if embeds is None or input_ids.shape[1] == embeds.shape[1] else None
     request.inputs = {**request.inputs, "input_ids": ids, "attention_mask": mask}
     return _with(inputs, generation, request)
@@ -176,6 +178,14 @@ def _refuse(model: Any, options: Any, given: dict[str, Any], watched: bool) -> N
         raise ValueError("boost_from is for scoring with model(...); generate finds it by itself")
     if watched and options.num_beams > 1:
         raise ValueError("the lens follows one sequence per row, so it takes no beam search")
+
+
+def _check_chunk(position_ids: Tensor, batch: int) -> None:
+    if position_ids.ndim == 3 and position_ids.shape[1] != batch:
+        raise ValueError(
+            "this release of transformers cuts M-RoPE positions along the batch, not the tokens; "
+            "upgrade it, or leave out prefill_chunk_size"
+        )
 
 
 def _is_replaced(model: Any) -> bool:
