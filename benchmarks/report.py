@@ -219,8 +219,9 @@ def _compiler_section(file: Path) -> str:
 
 
 def page() -> str:
+    """Cards come before CPUs."""
     parts = [PAGE.read_text(encoding="utf-8").partition(MARKER)[0] + MARKER.rstrip()]
-    for device, suites in load(RESULTS).items():
+    for device, suites in sorted(load(RESULTS).items(), key=lambda own: "threads" in own[0]):
         parts += sections(suites, path(Path("../benchmarks/results"), device, "png").as_posix())
     return "\n\n".join([*parts, _compiler_section(RESULTS / "compiler.jsonl")]) + "\n"
 
