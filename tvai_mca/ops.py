@@ -108,7 +108,7 @@ def autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _is_traced(q: Tensor) -> bool:
-    """Only such calls go through the dispatcher, which takes longer than a small kernel runs."""
+    """Such a call needs the dispatcher, which takes longer than a small kernel runs."""
     return type(q) is not Tensor or q.is_meta or torch.compiler.is_compiling()
 
 

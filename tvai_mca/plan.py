@@ -141,7 +141,7 @@ class Call(NamedTuple):
     def written(self) -> "Call":
         """`write`, and return what is left to do."""
         self.write()
-        return self._replace(fresh=None)
+        return self if self.fresh is None else self._replace(fresh=None)
 
     @property
     def n_segments(self) -> int:

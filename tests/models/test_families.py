@@ -116,7 +116,7 @@ def test_it_equals_the_two_pass_method(family, method):
     output = generate(model, batch, 12)
     assert_matches_two_pass(output, oracle(family), batch, method)
     if not (family == "llama4" and OLDEST):  # in which the stock model takes no static cache
-        options = {"disable_compile": family == "aria"}  # whose experts do not compile on a GPU
+        options = {"disable_compile": family == "aria"}  # which Inductor fails on, on a GPU
         assert_same(generate(model, batch, 12, cache_implementation="static", **options), output)
 
 

@@ -90,7 +90,7 @@ def _backward(
     unrounded = q, k
     if call.cos is not None:
         q, k = (x.to(call.q.dtype).to(wide) for x in unrounded)
-    dq, dk, dv = (torch.zeros_like(x) for x in (q, k, v))
+    totals = [torch.zeros_like(x) for x in (q, k, v) if given.to_inputs]
     for block in work.blocks:
         rows, slots, boosted = block.rows, block.slots, block.kind == "boosted"
         if not (boosted or given.to_inputs):
@@ -109,10 +109,10 @@ def _backward(
             mask, causal = block.mask(q.device), block.kind == "causal"
             parts = fused.backward(*inputs, *saved, mask=mask, causal=causal, scale=call.scale)
         if given.to_inputs:
-            dq[:, :, rows].add_(parts[0])
-            dk[:, :, slots].add_(parts[1])
-            dv[:, :, slots].add_(parts[2])
+            for total, part, tokens in zip(totals, parts, (rows, slots, slots), strict=True):
+                total[:, :, tokens].add_(part)
     if given.to_inputs:
+        dq, dk, dv = totals
         unsort(dq, query_order, piece.of_queries(d_inputs[0]))
         for target, x in zip(d_inputs[1:], (dk, dv), strict=True):
             summed = x if copies == 1 else x.unflatten(1, (-1, copies)).sum(dim=2)
