@@ -29,6 +29,7 @@ BACKENDS = ("triton", "torch", "reference")
 _MODULES = {"triton": "tvai_mca.kernels.backend", "torch": "tvai_mca.chunked"}
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
 _MAX_KERNEL_DIM = 256
+_PLAIN = (Tensor, torch.nn.Parameter)
 
 # A `Call` without `fresh`, `pages` and `out`, flattened.
 _CALL = (
@@ -58,7 +59,7 @@ def attend(call: Call, backend: str) -> Tensor:
         return unfused_attention(call.written())
     _check_supported(call, backend)
     training = _needs_gradient(call)
-    if training or _is_traced(call.q):
+    if training or _needs_dispatcher(call):
         return _apply(call.written(), backend, training, False)[0]
     return _module(backend).forward(call, None)
 
@@ -107,14 +108,23 @@ def autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return q.to(dtype), k.to(dtype), v.to(dtype)
 
 
-def _is_traced(q: Tensor) -> bool:
-    """Such a call needs the dispatcher, which takes longer than a small kernel runs."""
-    return type(q) is not Tensor or q.is_meta or torch.compiler.is_compiling()
+def _needs_dispatcher(call: Call, d_out: Tensor | None = None) -> bool:
+    """Whether a tensor is more than its memory holds. The dispatcher outlasts a small kernel."""
+    if torch.compiler.is_compiling():
+        return True
+    for x in call.q, call.k, call.v, call.gains, call.biases, call.cos, call.sin, d_out:
+        if x is not None and (type(x) not in _PLAIN or x.is_neg() or x._is_zerotensor()):
+            return True
+    return call.q.is_meta
+
+
+def _is_intercepted() -> bool:
+    """A dispatch mode, such as selective checkpointing, or a transform should see one operator."""
+    return is_in_torch_dispatch_mode() or torch._C._are_functorch_transforms_active()
 
 
 def _apply(call: Call, backend: str, training: bool, with_lse: bool) -> tuple[Tensor, Tensor]:
-    # A dispatch mode, such as selective checkpointing, should see one operator.
-    direct = training and not _is_traced(call.q) and not is_in_torch_dispatch_mode()
+    direct = training and not _needs_dispatcher(call) and not _is_intercepted()
     operator = _Direct.apply if direct else _attention
     return operator(*_flatten(call), backend, training, with_lse)[:2]
 
@@ -207,13 +217,7 @@ def _(q: Tensor, *args: Any) -> tuple[Tensor, Tensor, Tensor]:
     return torch.empty_like(q), _per_row(q, with_lse), _per_row(q, training or with_lse)
 
 
-@torch.library.custom_op(
-    "tvai_mca::attention_backward",
-    mutates_args=(),
-    schema=f"({_CALL}, str backend, {_BACKWARD}) -> Tensor[]",
-)
-def _attention_backward(*args: Any) -> list[Tensor]:
-    call, backend, given = _split(args)
+def _backward(call: Call, backend: str, given: Backward) -> list[Tensor]:
     module = _module(backend)
     gradients = module.backward(call, given)
     if given.to_inputs and call.cos is not None and call.sin is not None:
@@ -221,6 +225,15 @@ def _attention_backward(*args: Any) -> list[Tensor]:
         cos, sin = call.cos, -call.sin.roll(call.sin.shape[2] // 2, dims=2)
         gradients[:2] = (module.rotate(x, cos, sin) for x in gradients[:2])
     return gradients
+
+
+@torch.library.custom_op(
+    "tvai_mca::attention_backward",
+    mutates_args=(),
+    schema=f"({_CALL}, str backend, {_BACKWARD}) -> Tensor[]",
+)
+def _attention_backward(*args: Any) -> list[Tensor]:
+    return _backward(*_split(args))
 
 
 @_attention_backward.register_fake
@@ -244,14 +257,18 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tenso
     ctx.mark_non_differentiable(saved)
 
 
-def _differentiate(ctx: Any, d_out: Tensor, d_lse: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+def _differentiate(ctx: Any, d_out: Tensor, d_lse: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
     *tensors, out, saved = ctx.saved_tensors
     flat = [ctx.numbers.get(i, x) for i, x in enumerate(tensors)]
     call, needs = _unflatten(flat), _unflatten(ctx.needs_input_grad[: len(flat)])
     to_inputs, to_tables = any(needs[:3]), any((needs.gains, needs.biases))
     by_row = _in_row_order(d_lse, call.plan) if ctx.with_lse else None
     given = Backward(out, saved, d_out, by_row, to_inputs, to_tables)
-    results = _attention_backward(*flat, ctx.backend, *given)
+    # Under create_graph, the operator is what refuses a second derivative.
+    if torch.is_grad_enabled() or _needs_dispatcher(call, d_out) or _is_intercepted():
+        results = _attention_backward(*flat, ctx.backend, *given)
+    else:
+        results = _backward(call, ctx.backend, given)
 
     gradients = dict(zip("qkv", results[:3], strict=True)) if to_inputs else {}
     for index, name in enumerate(("gains", "biases")):
@@ -275,9 +292,9 @@ class _Direct(torch.autograd.Function):
     """The operator with its gradients, without the dispatcher."""
 
     @staticmethod
-    def forward(ctx: Any, *args: Any) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(ctx: Any, *args: Any) -> tuple[Tensor, Tensor]:
         output = _forward(*args)
         _save(ctx, args, output)
-        return output
+        return output[:2]  # autograd would fill a gradient of zeros for the third
 
     backward = staticmethod(_differentiate)

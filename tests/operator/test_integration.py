@@ -175,6 +175,34 @@ def test_transforms_are_refused_and_the_reference_takes_them(backend, n_queries)
 
 
 @pytest.mark.parametrize("n_queries", [1, 20])
+@pytest.mark.parametrize("index", range(7))
+def test_a_lazily_negated_input_keeps_its_sign(backend, n_queries, index):
+    def attend(q, k, v, cos, sin, gains, biases, backend):
+        layout = tvai_mca.Layout(tensor([[[2, 9]]]))
+        return tvai_mca.attention(q, k, v, layout, gains, (cos, sin), None, backend, biases=biases)
+
+    inputs = [*make_qkv(n_queries, 20), *make_rotary(20, 16), tensor([0.5]), tensor([1.5])]
+    exact = attend(*(x.double() for x in inputs), "reference")
+    inputs[index] = torch.complex(inputs[index], -inputs[index]).conj().imag
+    assert inputs[index].is_neg()
+    assert_close(attend(*inputs, backend), exact)
+
+
+def test_a_gradient_of_zeros_that_has_no_memory(backend):
+    qkv = [x.requires_grad_() for x in make_qkv(20, 20)]
+    gradients = torch.autograd.grad(tvai_mca.attention(*qkv, backend=backend).sgn().sum(), qkv)
+    assert not any(x.any() for x in gradients)
+
+
+def test_a_second_derivative_is_refused(backend):
+    q, k, v = (x.requires_grad_() for x in make_qkv(20, 20))
+    out = tvai_mca.attention(q, k, v, backend=backend)
+    (dq,) = torch.autograd.grad(out.square().sum(), q, create_graph=True)
+    with pytest.raises(RuntimeError, match="attention_backward"):
+        (dq.sum() + k.sum()).backward()
+
+
+@pytest.mark.parametrize("n_queries", [1, 20])
 def test_meta_tensors_give_shapes(backend, n_queries):
     qkv = [x.to("meta").requires_grad_() for x in make_qkv(n_queries, 20)]
     layout, gains = two_segments(20, positions=image_positions(2, (4, 4), 2))
