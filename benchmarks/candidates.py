@@ -24,6 +24,13 @@ TILES = {
     "dq": [(128, 64, 8, 2), (64, 64, 4, 2), (128, 32, 8, 3), (128, 128, 8, 2)],
     "dkdv": [(64, 128, 8, 2), (32, 64, 4, 3), (32, 128, 8, 3), (64, 64, 4, 2)],
 }  # fmt: skip
+# More for the forward kernel on sm_90. A limit on registers lets programs share a multiprocessor.
+_SM90 = [
+    Tiles(128, 64, 8, 3, late=True),
+    Tiles(128, 32, 8, 4, registers=128, late=True),
+    Tiles(64, 64, 4, 3, registers=168, late=True),
+    Tiles(128, 64, 8, 3, registers=128),
+]
 
 # The arguments of a `Problem`: pass, features and shape.
 Recipe = tuple[str, Sequence[str], Shape]
@@ -70,7 +77,8 @@ def candidates(key: str) -> list[Candidate]:
     """The shipped tiles first."""
     kind, kernel, _ = key.split()
     tma = (False, True) if kernel == "forward" and kind in ("sm90", "sm100") else (False,)
-    drawn = (Tiles(*fields, own) for fields in TILES[kernel] for own in tma)
+    sizes = [Tiles(*own) for own in TILES[kernel]] + _SM90 * key.startswith("sm90 forward")
+    drawn = (tiles._replace(tma=own) for tiles in sizes for own in tma)
     shipped = SHIPPED[key]._replace(vendor_from=0)
     return [Candidate(key, tiles) for tiles in dict.fromkeys([shipped, *drawn])]
 

@@ -43,9 +43,15 @@ TARGETS = {
 
 @dataclasses.dataclass(frozen=True)
 class Loop:
-    """Static instruction counts of one innermost loop that multiplies matrices."""
+    """Static instruction counts of one innermost loop that multiplies matrices.
+
+    `optional` counts those of its `instructions` that a branch can pass over, such as a mask's.
+    `overlapping` counts the exponentials after its last product, which can run while that does.
+    """
 
     instructions: int
+    optional: int
+    overlapping: int
     spills: int
     hgmma: int
     async_copies: int
@@ -131,14 +137,21 @@ def _loops(listing: str) -> Iterator[Loop]:
     pattern = r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+\s+)?(\w+)([^;]*);"
     code = [(int(at, 16), opcode, rest) for at, opcode, rest in re.findall(pattern, listing)]
     end = max(at for at, opcode, _ in code if opcode == "EXIT")  # retry stubs come after it
+    targets = ((at, re.search(r"0x([0-9a-f]+)", rest)) for at, op, rest in code if op == "BRA")
+    jumps = {at: int(target[1], 16) for at, target in targets if target}
     covered = -1
-    for at, opcode, rest in code:
-        jump = re.search(r"0x([0-9a-f]+)", rest) if opcode == "BRA" else None
-        if jump and covered < int(jump[1], 16) < at < end:
-            body = Counter(other for place, other, _ in code if int(jump[1], 16) <= place <= at)
-            if any("MMA" in other for other in body):
-                covered = at
-                yield Loop(body.total(), body["LDL"] + body["STL"], body["HGMMA"], body["LDGSTS"])
+    for last, first in jumps.items():
+        if covered < first < last < end:
+            own = {at: opcode for at, opcode, _ in code if first <= at <= last}
+            body = Counter(own.values())
+            if any("MMA" in opcode for opcode in body):
+                covered = last
+                skips = [(at, to) for at, to in jumps.items() if first <= at < to <= last]
+                optional = sum(any(at < place < to for at, to in skips) for place in own)
+                product = max(at for at, opcode in own.items() if "MMA" in opcode)
+                overlapping = sum(own[at] == "MUFU" for at in own if at > product)
+                counts = body["LDL"] + body["STL"], body["HGMMA"], body["LDGSTS"]
+                yield Loop(len(own), optional, overlapping, *counts)
 
 
 def main() -> None:
@@ -169,7 +182,9 @@ def main() -> None:
                 print(json.dumps(case | dataclasses.asdict(report)))
                 continue
             loops = " ".join(
-                f"{loop.instructions}" + (f"({loop.spills} spills)" if loop.spills else "")
+                f"{loop.instructions - loop.optional}"
+                + f"+{loop.optional}" * (loop.optional > 0)
+                + f"({loop.spills} spills)" * (loop.spills > 0)
                 for loop in report.loops
             )
             print(

@@ -22,6 +22,8 @@ from tvai_mca.kernels.memory import load_tile, store_tile, strided
 from tvai_mca.kernels.rope import Rotary, rotate
 from tvai_mca.kernels.schedule import (
     Span,
+    Tile,
+    key_span,
     locate,
     locate_rows,
     row_span,
@@ -40,7 +42,7 @@ from tvai_mca.kernels.score import (
     through_cap,
 )
 from tvai_mca.kernels.softmax import dot, weigh
-from tvai_mca.kernels.step import Keys, Queries, load_keys, modify
+from tvai_mca.kernels.step import Keys, Queries, load_keys, modify, tile_slots
 from tvai_mca.kernels.tables import (
     SIZES,
     UNALIGNED,
@@ -91,16 +93,17 @@ def _unrounded(s, a, a_rest, b, b_rest):
 
 
 @triton.jit
-def _dq_step(state, context, first, valid, BOOST: tl.constexpr, SPEC: tl.constexpr):
+def _dq_step(state, context, tile, BOOST: tl.constexpr, SPEC: tl.constexpr):
     dq, ds_sum = state
     queries, keys, upstream, rests = context
-    slots, k, v = load_keys(keys, first, valid, SPEC)
+    k, v = load_keys(keys, tile, SPEC)
     side = dot(queries.tile, tl.trans(k))
     raw = soft_cap(side, queries.cap)
-    s = modify(raw, queries, keys.tables, slots, valid, BOOST, SPEC)
+    s = modify(raw, queries, keys.tables, tile, BOOST, SPEC)
     weights = weigh(s, upstream.lse[:, None], queries.scale)
     ds = weights * (dot(upstream.d_out, tl.trans(v)) - upstream.delta[:, None])
     if BOOST:
+        slots, valid = tile_slots(tile, SPEC), tile.valid
         ds_sum += tl.sum(ds, axis=1)
         if rests.k is not None:
             tokens = key_tokens(keys.tables, slots, valid)
@@ -109,6 +112,11 @@ def _dq_step(state, context, first, valid, BOOST: tl.constexpr, SPEC: tl.constex
         gains = key_gains(keys.tables, queries.head, key_labels(keys.tables, slots, valid), SPEC)
         ds *= boost_slope(side, queries.rows.boosted[:, None], gains[None, :])
     return dot(through_cap(ds, raw, queries.cap).to(k.dtype), k, dq), ds_sum
+
+
+@triton.jit
+def _walk_dq(state, context, span, INDIRECT: tl.constexpr, BOOST: tl.constexpr, SPEC: tl.constexpr):
+    return walk(_dq_step, None, state, context, span, SPEC.block_n, INDIRECT, BOOST, SPEC)
 
 
 @triton.jit(do_not_specialize=SIZES, do_not_specialize_on_alignment=UNALIGNED)
@@ -138,7 +146,8 @@ def dq_kernel(
     keys = Keys(k, v, head // SPEC.group, tables, Rotary(None, None, 0), None)
     state = tl.zeros((SPEC.block_m, SPEC.block_d), tl.float32), tl.zeros(index.shape, tl.float32)
     context = (queries, keys, Upstream(d_out_tile, row_lse, row_delta), Rests(rest, k_rest))
-    total, ds_sum = walk_keys(_dq_step, None, state, context, tables, rows, SPEC)
+    span = key_span(rows.start, rows.stop, rows.fork)
+    total, ds_sum = walk_keys(_walk_dq, state, context, span, tables, rows, SPEC)
     store_tile(dq, batch, head, rows.query, valid, total * scale, SPEC)
     if d_slots is not None:
         # A row's ds should sum to d_lse, and misses by what rounding `out` did to delta. A table's
@@ -148,11 +157,11 @@ def dq_kernel(
 
 
 @triton.jit
-def _dkdv_step(state, context, first, valid, BOOST: tl.constexpr, SPEC: tl.constexpr):
+def _dkdv_step(state, context, tile, BOOST: tl.constexpr, SPEC: tl.constexpr):
     """Tiles here are (keys, rows), so that neither product needs a transpose in registers."""
     dk, dv, d_gains, d_biases = state
     keys, q, rests, upstream, tables, head, scale, cap = context
-    index = first + tl.arange(0, SPEC.block_m)
+    index, valid = tile.first + tl.arange(0, SPEC.block_m), tile.valid
     rows = load_rows(tables, index, valid)
     live = None if valid is None else rows.start < rows.stop
     q_tile = load_tile(q, tables.batch, head, rows.query, live, SPEC)
@@ -165,7 +174,7 @@ def _dkdv_step(state, context, first, valid, BOOST: tl.constexpr, SPEC: tl.const
     s = raw
     if BOOST:
         s = boost(s, rows.boosted[None, :], keys.gains, keys.biases, scale)
-    if valid is not None:
+    if tile.edge:
         s = mask(s, keys.slots[:, None], rows.start[None, :], rows.stop[None, :])
     weights = weigh(s, lse[None, :], scale)
     ds = weights * (dot(keys.v, tl.trans(d_out)) - delta[None, :])
@@ -237,7 +246,8 @@ def _walk_boosted(state, context, start, stop, valid, SORTED: tl.constexpr, SPEC
     n_tiles = uniform(tl.cdiv(stop - start, SPEC.block_m), SPEC)
     for i in tl.range(n_tiles, num_stages=stages(SORTED, SPEC.stages)):
         first = start + i * SPEC.block_m
-        state = _dkdv_step(state, own, first, first + tl.arange(0, SPEC.block_m) < stop, True, SPEC)
+        tile = Tile(first, first + tl.arange(0, SPEC.block_m) < stop, True, None)
+        state = _dkdv_step(state, own, tile, True, SPEC)
     return state
 
 

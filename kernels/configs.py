@@ -31,6 +31,7 @@ class Spec(NamedTuple):
     block_n: tl.constexpr
     block_d: tl.constexpr
     stages: tl.constexpr
+    late: tl.constexpr
     ptx: tl.constexpr  # whether inline PTX can run
 
 
@@ -84,7 +85,6 @@ def specify(
     *others: Tensor | None,
     cos: Tensor | None = None,
     sin: Tensor | None = None,
-    allow_tma: bool = False,
     paged: bool = False,
     step_rows: int = 0,
     segments: int = 0,
@@ -98,7 +98,7 @@ def specify(
     rotary_dim = 0 if cos is None else cos.shape[2]
     align = alignment(dim, q, k, *others, cos, sin)
     sizes = heads, group, dim, rotary_dim, align, k.shape[2] * paged, segments * (segments <= _FEW)
-    return _specify(kernel, gpu(q.device), q.dtype, *sizes, step_rows * group > 16, allow_tma)
+    return _specify(kernel, gpu(q.device), q.dtype, *sizes, step_rows * group > 16)
 
 
 @functools.cache
@@ -114,7 +114,6 @@ def _specify(
     page: int,
     few: int,
     many_rows: bool,
-    allow_tma: bool,
 ) -> tuple[Spec, Tiles]:
     block_d = max(16, triton.next_power_of_2(dim))
     if kernel == "copy" or dtype == torch.float32 or card.kind == "sm75":
@@ -122,7 +121,6 @@ def _specify(
         tiles = choices[(block_d > 64) + (block_d > 128)]
     else:
         tiles = tiles_of(card, card.key(kernel, dim))
-        tiles = tiles._replace(tma=tiles.tma and allow_tma)
     if kernel == "decode":
         tiles = tiles._replace(block_m=16)
         if many_rows and block_d <= 128:  # no more scores, since each may stage a gain and a bias
@@ -132,7 +130,7 @@ def _specify(
         tiles = tiles._replace(block_n=max(16, tiles.block_n // 2), stages=min(tiles.stages, 2))
     fields = heads, group, dim, rotary_dim, align, page, few, tiles.block_m, tiles.block_n, block_d
     has_ptx = card.kind not in ("amd", "interpreter")
-    return Spec(*map(tl.constexpr, (*fields, tiles.stages, has_ptx))), tiles
+    return Spec(*map(tl.constexpr, (*fields, tiles.stages, tiles.late, has_ptx))), tiles
 
 
 def tiles_of(card: Gpu, key: str) -> Tiles:

@@ -15,7 +15,7 @@ from tvai_mca.kernels.configs import MAX_SPLITS, count_splits, specify
 from tvai_mca.kernels.launch import launch
 from tvai_mca.kernels.memory import store_tile, strided
 from tvai_mca.kernels.rope import Rotary, load_rotated, table
-from tvai_mca.kernels.schedule import entry_rows, key_span, lookups, stages
+from tvai_mca.kernels.schedule import Tile, entry_rows, key_span, lookups, stages
 from tvai_mca.kernels.score import LOG2_E, score_arguments
 from tvai_mca.kernels.softmax import (
     LOWEST,
@@ -88,11 +88,11 @@ def decode_kernel(
     if SUM:
         states = (states, empty_softmax(LABEL_COLUMNS, SPEC))
     for base in tl.range(start, stop, SPEC.block_n, num_stages=stages(INDIRECT, SPEC.stages)):
-        inside = base + tl.arange(0, SPEC.block_n) < stop
+        tile = Tile(base, base + tl.arange(0, SPEC.block_n) < stop, True, None)
         if SUM:
-            states = attend_and_sum(states, (queries, keys), base, inside, BOOST, SPEC)
+            states = attend_and_sum(states, (queries, keys), tile, BOOST, SPEC)
         else:
-            states = attend(states, (queries, keys), base, inside, BOOST, SPEC)
+            states = attend(states, (queries, keys), tile, BOOST, SPEC)
 
     state = states[0] if SUM else states
     if partials is None:

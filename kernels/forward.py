@@ -1,15 +1,18 @@
 """The prefill kernel: one program per tile of queries."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from tvai_mca.kernels.cache import store
 from tvai_mca.kernels.configs import specify
+from tvai_mca.kernels.late import walk_late
 from tvai_mca.kernels.launch import launch
 from tvai_mca.kernels.memory import describable, describe, store_tile, strided
 from tvai_mca.kernels.rope import Rotary, load_rotated, rotate, table
-from tvai_mca.kernels.schedule import count_row_tiles, locate_rows, walk_keys
+from tvai_mca.kernels.schedule import count_row_tiles, key_span, locate_rows, walk, walk_keys
 from tvai_mca.kernels.score import LOG2_E, score_arguments
 from tvai_mca.kernels.softmax import empty_softmax, finish_softmax, gave_up, log_sum_exp
 from tvai_mca.kernels.step import Keys, Queries, attend
@@ -28,6 +31,11 @@ from tvai_mca.kernels.vendor import vendor_prefill
 from tvai_mca.plan import Call
 
 
+@triton.jit
+def _walk(state, context, span, INDIRECT: tl.constexpr, BOOST: tl.constexpr, SPEC: tl.constexpr):
+    return walk(attend, gave_up, state, context, span, SPEC.block_n, INDIRECT, BOOST, SPEC)
+
+
 @triton.jit(do_not_specialize=[*SIZES, *CHUNKS, "n_keys"], do_not_specialize_on_alignment=UNALIGNED)
 def forward_kernel(
     q, k, v, k_described, v_described, out, lse, cos, sin, scale, cap, n_keys,
@@ -40,12 +48,16 @@ def forward_kernel(
     live = rows.start < rows.stop
 
     rotary = Rotary(cos, sin, n_keys - n_queries)
-    q_tile = load_rotated(q, entry, head, rows.query, live, rotary, SPEC)
+    q_tile = load_rotated(q, entry, head, rows.query, valid, rotary, SPEC)
     queries = Queries(q_tile, head, rows, scale * LOG2_E, cap)
     described = None if k_described is None else (k_described, v_described)
     keys = Keys(k, v, head // SPEC.group, tables, Rotary(None, None, 0), described)
     state = empty_softmax(SPEC.block_d, SPEC)
-    state = walk_keys(attend, gave_up, state, (queries, keys), tables, rows, SPEC)
+    if SPEC.late:
+        state = walk_late(state, (queries, keys), tables, rows, SPEC)
+    else:
+        span = key_span(rows.start, rows.stop, rows.fork)
+        state = walk_keys(_walk, state, (queries, keys), span, tables, rows, SPEC)
 
     store_tile(out, entry, head, rows.query, valid, finish_softmax(state, live), SPEC)
     if lse is not None:
@@ -60,15 +72,13 @@ def prefill(call: Call, out: Tensor, lse: Tensor | None) -> Tensor:
     (_, heads, n_queries, _), paged = q.shape, call.pages is not None
     if cos is not None and sin is not None:
         k = rotate(k, cos, sin)  # once, where the loop would do it for every tile of queries
-    allow_tma = not paged and call.plan.key_order is None and describable(k) and describable(v)
-    spec, tiles = specify(
-        "forward", q, k, v, out, cos=cos, sin=sin, allow_tma=allow_tma, paged=paged
-    )
+    spec, tiles = specify("forward", q, k, v, out, cos=cos, sin=sin, paged=paged)
     if lse is None and not paged and 0 < tiles.vendor_from <= n_queries:  # noqa: SIM102
         if (by_vendor := vendor_prefill(call._replace(fresh=None))) is not None:
             return by_vendor
-    tile = tiles.block_n, spec.block_d.value
-    described = (describe(x, *tile) if tiles.tma else None for x in (k, v))
+    described: list[Any] = [None, None]
+    if tiles.tma and not paged and call.plan.key_order is None and all(map(describable, (k, v))):
+        described = [describe(x, tiles.block_n, spec.block_d.value) for x in (k, v)]
     launch(
         forward_kernel, (heads * count_row_tiles(call, tiles),), spec, tiles,
         strided(q), strided(k), strided(v), *described, strided(out), lse,

@@ -16,6 +16,7 @@ from tvai_mca.plan import Plan
 
 # Strides change with the length, so keys keep coming while the kernels stay the same.
 _MOST_KEYS = 4096
+_KNOWN_BY_TYPE = {type(None), int, float}  # the commonest arguments
 _compiled: dict[tuple[Any, ...], tuple[Any, Spec]] = {}
 
 
@@ -24,7 +25,9 @@ def launch(kernel: Any, grid: tuple[int, ...], spec: Spec, tiles: Tiles, *args: 
     key: list[Any] = [kernel.fn, id(spec), args[0].data.get_device()]
     for x in args:
         kind = type(x)
-        if kind is Strided:
+        if kind in _KNOWN_BY_TYPE:
+            key.append(kind)
+        elif kind is Strided:
             data, batch, head, token, dim = x
             key += data.dtype, data.data_ptr() & 15, batch, head, token.value, dim
         elif kind is Plan:
@@ -41,7 +44,8 @@ def launch(kernel: Any, grid: tuple[int, ...], spec: Spec, tiles: Tiles, *args: 
     if (known := _compiled.get(frozen)) is not None:
         known[0][(*grid, 1, 1)](*args, spec)
         return
-    compiled = kernel[grid](*args, spec, num_warps=tiles.warps, num_stages=tiles.stages)
+    options = {"maxnreg": tiles.registers} if tiles.registers else {}
+    compiled = kernel[grid](*args, spec, num_warps=tiles.warps, num_stages=tiles.stages, **options)
     if compiled is not None:  # the interpreter compiles nothing
         if len(_compiled) >= _MOST_KEYS:
             _compiled.clear()

@@ -23,6 +23,21 @@ class Span(NamedTuple):
     full_stop: Any
 
 
+class Tile(NamedTuple):
+    """One turn of a loop over slots or rows.
+
+    first: the first of them.
+    valid: which of them may be loaded. None if all may.
+    edge: whether the scores need a mask. It may be known only at run time.
+    done: those before this one belong to an earlier turn. None if none does.
+    """
+
+    first: Any
+    valid: Any
+    edge: Any
+    done: Any
+
+
 @triton.jit
 def locate(n_tiles, HEADS: tl.constexpr):
     """This program's batch entry, head and tile, on a one-axis grid (the others end at 65,535).
@@ -67,12 +82,11 @@ def _first_tile(pages, position, SPEC: tl.constexpr):
 def locate_rows(pages, first_chunk, n_entries, n_queries, SPEC: tl.constexpr):
     """This program's batch entry, head and rows, and which of those exist.
 
-    The last rows see most, so they start first.
+    The last rows see most. So they start first, and tiles count back from them, which leaves the
+    tile that is not full with the least to do.
     """
     if pages is None:
-        n_tiles = tl.cdiv(n_queries, SPEC.block_m)
-        position, head, tile = locate(n_tiles, SPEC.heads)
-        tile = n_tiles - 1 - tile
+        position, head, tile = locate(tl.cdiv(n_queries, SPEC.block_m), SPEC.heads)
     else:
         _, head, tile = locate(tl.num_programs(0) // SPEC.heads, SPEC.heads)
         tile = _first_tile(pages, n_entries, SPEC) - 1 - tile
@@ -81,10 +95,10 @@ def locate_rows(pages, first_chunk, n_entries, n_queries, SPEC: tl.constexpr):
             middle = (position + later) // 2
             reached = _first_tile(pages, middle, SPEC) <= tile
             position, later = tl.where(reached, middle, position), tl.where(reached, later, middle)
-        tile -= _first_tile(pages, position, SPEC)
+        tile = _first_tile(pages, position + 1, SPEC) - 1 - tile
     batch, first, stop = entry_rows(pages, position, n_queries)
-    index = first + tile * SPEC.block_m + tl.arange(0, SPEC.block_m)
-    return batch, head, index, index < stop
+    index = stop - (tile + 1) * SPEC.block_m + tl.arange(0, SPEC.block_m)
+    return batch, head, index, index >= first
 
 
 @triton.jit
@@ -163,11 +177,11 @@ def walk(
     BOOST: tl.constexpr,
     SPEC: tl.constexpr,
 ):
-    """Fold `STEP(state, context, first, valid, BOOST, SPEC)` over `span`'s tiles, from `start`.
+    """Fold `STEP(state, context, tile, BOOST, SPEC)` over `span`'s tiles, from `start`.
 
-    Tiles that need no mask run first, in a loop of their own with `valid=None`. If `GAVE_UP(state)`
-    then holds, the masked loop starts over and takes them too. Tiles count from the span's start,
-    so left padding costs no masked tile. `INDIRECT` is as in `stages`.
+    Tiles that need no mask run first, in a loop of their own. If `GAVE_UP(state)` then holds, the
+    masked loop starts over and takes them too. Tiles count from the span's start, so left padding
+    costs no masked tile. `INDIRECT` is as in `stages`.
     """
     n_leading = tl.cdiv(span.full_start - span.start, BLOCK)
     n_full = uniform(tl.maximum((span.full_stop - span.start) // BLOCK - n_leading, 0), SPEC)
@@ -177,7 +191,7 @@ def walk(
     UNGUARDED: tl.constexpr = GAVE_UP is None
     if UNGUARDED or n_full > 0:
         for i in tl.range(n_full, num_stages=stages(INDIRECT, SPEC.stages)):
-            state = STEP(state, context, first + i * BLOCK, None, BOOST, SPEC)
+            state = STEP(state, context, Tile(first + i * BLOCK, None, False, None), BOOST, SPEC)
         if GAVE_UP is not None:  # noqa: SIM102
             if uniform(GAVE_UP(state), SPEC) > 0:
                 state, n_full = start, 0
@@ -186,22 +200,19 @@ def walk(
         for i in tl.range(n_edge, num_stages=stages(INDIRECT, SPEC.stages)):
             edge = span.start + tl.where(i < n_leading, i, i + n_full) * BLOCK
             valid = edge + tl.arange(0, BLOCK) < span.stop
-            state = STEP(state, context, edge, valid, BOOST, SPEC)
+            state = STEP(state, context, Tile(edge, valid, True, None), BOOST, SPEC)
     return state
 
 
 @triton.jit
-def walk_keys(
-    STEP: tl.constexpr, GAVE_UP: tl.constexpr, state, context, tables, rows, SPEC: tl.constexpr
-):
-    """Walk the keys that `rows` see. Only a tile that holds a boosted row runs the boost."""
-    span = key_span(rows.start, rows.stop, rows.fork)
+def walk_keys(WALK: tl.constexpr, state, context, span, tables, rows, SPEC: tl.constexpr):
+    """`WALK` the keys that `rows` see. Only a tile that holds a boosted row runs the boost."""
     PLAIN: tl.constexpr = lookups(tables.plan.key_order is not None, tables.pages is not None, 0)
-    BOOSTED: tl.constexpr = lookups(PLAIN, 0, 1)
+    BOOSTED: tl.constexpr = lookups(PLAIN, 0, not SPEC.late)  # a late loop's gains feed no product
     if tables.gains is None:
-        state = walk(STEP, GAVE_UP, state, context, span, SPEC.block_n, PLAIN, False, SPEC)
+        state = WALK(state, context, span, PLAIN, False, SPEC)
     elif uniform(tl.max(rows.boosted.to(tl.int32)), SPEC) > 0:
-        state = walk(STEP, GAVE_UP, state, context, span, SPEC.block_n, BOOSTED, True, SPEC)
+        state = WALK(state, context, span, BOOSTED, True, SPEC)
     else:
-        state = walk(STEP, GAVE_UP, state, context, span, SPEC.block_n, PLAIN, False, SPEC)
+        state = WALK(state, context, span, PLAIN, False, SPEC)
     return state

@@ -8,7 +8,7 @@ import triton.language as tl
 # Finite, so that a row whose keys so far are all masked gives exp2(-inf) and not NaN.
 LOWEST = tl.constexpr(-3.0e38)
 # Below this, rounding a scaled score moves its weight by far less than 16 bits resolve.
-_FUSABLE = tl.constexpr(1024.0)
+FUSABLE = tl.constexpr(1024.0)
 
 
 class Softmax(NamedTuple):
@@ -17,6 +17,13 @@ class Softmax(NamedTuple):
     peak: Any
     total: Any
     weighted: Any
+
+
+class Weights(NamedTuple):
+    """A tile's weights, and the factor by which the new peak shrinks each row's earlier ones."""
+
+    tile: Any
+    decay: Any
 
 
 @triton.jit
@@ -41,28 +48,41 @@ def empty_softmax(WIDTH: tl.constexpr, SPEC: tl.constexpr):
 
 
 @triton.jit
-def update_softmax(state, s, v, scale, MAY_GIVE_UP: tl.constexpr):
-    """Take in a tile of scores and its values.
+def update_softmax(state, s, v, scale, HASTY: tl.constexpr):
+    """Take in a tile of scores and its values."""
+    state, weights = take_scores(state, s, scale, HASTY)
+    return take_values(state, weights, v)
+
+
+@triton.jit
+def take_scores(state, s, scale, HASTY: tl.constexpr):
+    """Return the new state, whose weighted values still wait for `take_values`, and the `Weights`.
 
     `weigh` takes two instructions for each score. One fused multiply-add can stand for both, but it
-    keeps the rounding error of the scaled peak, which overflows 16 bits when scores are huge. With
-    `MAY_GIVE_UP` we take that short cut, and leave a total of NaN in a row that it does not suit.
+    keeps the rounding error of the scaled peak, which overflows 16 bits when scores are huge. If
+    `HASTY`, we take that short cut, and leave a total of NaN in a row that it does not suit.
     """
     peak = tl.maximum(state.peak, tl.max(s, axis=1))
     decay = weigh(state.peak, peak, scale)
     total = state.total * decay
-    if MAY_GIVE_UP and v.dtype != tl.float32:
+    if HASTY:
         weights = tl.exp2(s * scale - (peak * scale)[:, None])
-        total = tl.where(tl.abs(peak * scale) < _FUSABLE, total, float("nan"))
+        total = tl.where(tl.abs(peak * scale) < FUSABLE, total, float("nan"))
     else:
         weights = weigh(s, peak[:, None], scale)
     total += tl.sum(weights, axis=1)
-    return Softmax(peak, total, dot(weights.to(v.dtype), v, state.weighted * decay[:, None]))
+    return Softmax(peak, total, state.weighted), Weights(weights, decay)
+
+
+@triton.jit
+def take_values(state, weights, v):
+    weighted = dot(weights.tile.to(v.dtype), v, state.weighted * weights.decay[:, None])
+    return Softmax(state.peak, state.total, weighted)
 
 
 @triton.jit
 def gave_up(state):
-    """Whether `update_softmax` has given up on any row, as 0 or 1."""
+    """Whether `take_scores` has given up on any row, as 0 or 1."""
     return tl.max((state.total != state.total).to(tl.int32))
 
 

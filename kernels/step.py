@@ -39,56 +39,67 @@ class Keys(NamedTuple):
 
 
 @triton.jit
-def load_keys(keys, first, valid, SPEC: tl.constexpr):
-    """The slots of the tile that starts at slot `first`, and their keys and values."""
-    batch, slots = keys.tables.batch, first + tl.arange(0, SPEC.block_n)
-    # TMA takes no mask, and a weight of zero would not hide a NaN.
-    if keys.described is not None and valid is None:
-        k = load_described(keys.described[0], batch, keys.head, first, SPEC)
-        v = load_described(keys.described[1], batch, keys.head, first, SPEC)
-    else:
-        outer, inner = key_places(keys.tables, key_tokens(keys.tables, slots, valid), valid, SPEC)
-        k = load_rotated(keys.k, outer, keys.head, inner, valid, keys.rotary, SPEC)
-        v = load_tile(keys.v, outer, keys.head, inner, valid, SPEC)
-    return slots, k, v
+def tile_slots(tile, SPEC: tl.constexpr):
+    return tile.first + tl.arange(0, SPEC.block_n)
 
 
 @triton.jit
-def modify(s, queries, tables, slots, valid, BOOST: tl.constexpr, SPEC: tl.constexpr):
+def load_keys(keys, tile, SPEC: tl.constexpr):
+    """A tile's keys and values. The compiler drops a load whose result is not used."""
+    tables, valid = keys.tables, tile.valid
+    # TMA takes no mask, and a weight of zero would not hide a NaN.
+    if keys.described is not None and valid is None:
+        k = load_described(keys.described[0], tables.batch, keys.head, tile.first, SPEC)
+        v = load_described(keys.described[1], tables.batch, keys.head, tile.first, SPEC)
+    else:
+        tokens = key_tokens(tables, tile_slots(tile, SPEC), valid)
+        outer, inner = key_places(tables, tokens, valid, SPEC)
+        k = load_rotated(keys.k, outer, keys.head, inner, valid, keys.rotary, SPEC)
+        v = load_tile(keys.v, outer, keys.head, inner, valid, SPEC)
+    return k, v
+
+
+@triton.jit
+def modify(s, queries, tables, tile, BOOST: tl.constexpr, SPEC: tl.constexpr):
     """Boost and mask a (rows, keys) tile, as far as this tile needs either."""
-    rows = queries.rows
+    rows, slots = queries.rows, tile_slots(tile, SPEC)
     if BOOST:
-        labels = key_labels(tables, slots, valid)
+        labels = key_labels(tables, slots, tile.valid)
         gains = key_gains(tables, queries.head, labels, SPEC)
         biases = None if tables.biases is None else key_biases(tables, queries.head, labels, SPEC)
         s = boost(s, rows.boosted[:, None], gains, biases, queries.scale)
-    if valid is not None:
-        s = mask(s, slots[None, :], rows.start[:, None], rows.stop[:, None])
+    if tile.edge:
+        start = rows.start
+        if tile.done is not None:
+            start = tl.minimum(tl.maximum(start, tile.done), rows.stop)
+        s = mask(s, slots[None, :], start[:, None], rows.stop[:, None])
         if tables.plan.forks is not None:
             s = mask_other_branch(s, slots[None, :], rows.stop[:, None], rows.fork[:, None])
     return s
 
 
 @triton.jit
-def _scores(context, first, valid, BOOST: tl.constexpr, SPEC: tl.constexpr):
+def _scores(context, tile, BOOST: tl.constexpr, SPEC: tl.constexpr):
     queries, keys = context
-    slots, k, v = load_keys(keys, first, valid, SPEC)
+    k, v = load_keys(keys, tile, SPEC)
     s = soft_cap(dot(queries.tile, tl.trans(k)), queries.cap)
-    return slots, modify(s, queries, keys.tables, slots, valid, BOOST, SPEC), v
+    return modify(s, queries, keys.tables, tile, BOOST, SPEC), v
 
 
 @triton.jit
-def attend(state, context, first, valid, BOOST: tl.constexpr, SPEC: tl.constexpr):
-    _, s, v = _scores(context, first, valid, BOOST, SPEC)
-    return update_softmax(state, s, v, context[0].scale, valid is None)
+def attend(state, context, tile, BOOST: tl.constexpr, SPEC: tl.constexpr):
+    """It is hasty with 16-bit tiles that are whole, which only the forward kernel has."""
+    s, v = _scores(context, tile, BOOST, SPEC)
+    HASTY: tl.constexpr = tile.valid is None and v.dtype != tl.float32
+    return update_softmax(state, s, v, context[0].scale, HASTY)
 
 
 @triton.jit
-def attend_and_sum(states, context, first, valid, BOOST: tl.constexpr, SPEC: tl.constexpr):
+def attend_and_sum(states, context, tile, BOOST: tl.constexpr, SPEC: tl.constexpr):
     """`attend`, beside a second softmax whose values are the keys' labels, one-hot."""
     queries, keys = context
-    slots, s, v = _scores(context, first, valid, BOOST, SPEC)
-    labels = key_labels(keys.tables, slots, valid)
+    s, v = _scores(context, tile, BOOST, SPEC)
+    labels = key_labels(keys.tables, tile_slots(tile, SPEC), tile.valid)
     one_hot = tl.where(labels[:, None] == tl.arange(0, LABEL_COLUMNS), 1.0, 0.0).to(v.dtype)
     state = update_softmax(states[0], s, v, queries.scale, False)
     return state, update_softmax(states[1], s, one_hot, queries.scale, False)

@@ -90,7 +90,8 @@ def chunk_arguments(call: Call) -> tuple[Any, ...]:
 def _strides(table: Tensor | None) -> tuple[int, int | None]:
     if table is None or table.ndim == 1:
         return 0, None
-    return table.stride(0) if len(table) > 1 else 0, table.stride(1) if table.ndim == 3 else None
+    batch, head, *_ = table.stride()
+    return batch if table.shape[0] > 1 else 0, head if table.ndim == 3 else None
 
 
 @triton.jit

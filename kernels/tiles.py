@@ -19,15 +19,20 @@ from tvai_mca.files import write_json
 class Tiles(NamedTuple):
     """Queries and keys per tile, warps per program, and depth of the load pipeline.
 
-    Two fields are for the forward kernel alone. With `tma`, it loads keys and values by tensor
-    descriptor where it can. From `vendor_from` tokens on (0: never), cuDNN takes the plain rows of
-    a causal prefill.
+    `registers` is the most that a thread may have (0: no limit). Fewer let more programs share a
+    multiprocessor.
+
+    The other fields are for the forward kernel alone. With `late`, it sums each tile's values
+    during the next tile's softmax. With `tma`, it loads keys and values by tensor descriptor where
+    it can. From `vendor_from` tokens on (0: never), cuDNN takes the plain rows of a causal prefill.
     """
 
     block_m: int
     block_n: int
     warps: int
     stages: int
+    registers: int = 0
+    late: bool = False
     tma: bool = False
     vendor_from: int = 0
 
@@ -38,13 +43,11 @@ class Tiles(NamedTuple):
         return -(-n_keys // self.block_n)
 
     def __str__(self) -> str:
-        tma, vendor = (
-            ", TMA" * self.tma,
-            f", cuDNN from {self.vendor_from}" * (self.vendor_from > 0),
-        )
-        return (
-            f"{self.block_m}×{self.block_n}, {self.warps} warps, {self.stages} stages{tma}{vendor}"
-        )
+        parts = [f"{self.block_m}×{self.block_n}, {self.warps} warps, {self.stages} stages"]
+        parts += [f"{self.registers} registers"] * (self.registers > 0)
+        parts += ["late values"] * self.late + ["TMA"] * self.tma
+        parts += [f"cuDNN from {self.vendor_from}"] * (self.vendor_from > 0)
+        return ", ".join(parts)
 
 
 def _from_json(stored: Any) -> dict[str, Tiles]:

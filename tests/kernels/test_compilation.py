@@ -156,13 +156,32 @@ def test_the_unmasked_loop_is_as_short_as_a_plain_kernels():
     assert shortest[0] <= 1.05 * shortest[1]
 
 
+@pytest.mark.parametrize("features", ["boost", "mca", "tables pages"])
+def test_a_late_loop_has_its_softmax_after_its_products(features):
+    """A tile of 128 by 64 on 8 warps is 32 exponentials for each thread."""
+    program = """
+from tvai_mca.benchmarks import compiler
+from tvai_mca.kernels.configs import Tiles, trying
+
+with trying("sm90 forward 128", Tiles(128, 64, 8, 3, late=True)):
+    compiler.main()
+"""
+    options = f"--dims 128 --passes prefill --features {features} --json"
+    report = json.loads(run("-c", program, *options.split()).splitlines()[-1])
+    *quick, careful = report["loops"]
+    assert quick
+    assert not report["serialised"]
+    assert all(loop["overlapping"] >= 32 and loop["optional"] for loop in quick), report
+    assert not any(loop["spills"] for loop in (*quick, careful)), report
+
+
 @pytest.mark.parametrize("tma", [False, True])
 def test_a_candidate_is_compiled_with_every_feature(tma):
     """The larger tiles fit a plain prefill on an H100, and not MCA with a boost."""
     from tvai_mca.benchmarks.candidates import Candidate, Tiles, compile_apart
     from tvai_mca.benchmarks.compiler import TARGETS
 
-    candidate = Candidate("sm90 forward 128", Tiles(128, 128, 8, 2 if tma else 3, tma))
+    candidate = Candidate("sm90 forward 128", Tiles(128, 128, 8, 2 if tma else 3, tma=tma))
     compiled = compile_apart(candidate, "sm90", torch.bfloat16, [])
     assert compiled.error is None
     assert (0 < compiled.shared_bytes <= TARGETS["sm90"]) == tma

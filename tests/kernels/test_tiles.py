@@ -1,6 +1,7 @@
 """Any entry of the tile table gives the right result, and only a sound file of winners is used."""
 
 import json
+import math
 
 import pytest
 import torch
@@ -8,6 +9,8 @@ import torch
 import tvai_mca
 from tests.support.devices import DEVICE, needs_triton
 from tests.support.parity import assert_parity, make_qkv, make_rotary, randn, tensor, two_segments
+from tvai_mca.reference import eager_attention
+from tvai_mca.testing import assert_close
 
 pytestmark = needs_triton
 triton = pytest.importorskip("triton")
@@ -48,6 +51,34 @@ def test_tma_loads(tma, dim):
     k, v = (x.masked_fill(~key_mask[:, None, :, None], torch.nan) for x in (k, v))
     assert_parity("triton", q, k, v, *two_segments(203, 2, key_mask=key_mask))
     assert len(tma) == 2
+
+
+@pytest.mark.parametrize("late", [False, True])
+@pytest.mark.parametrize("n", [31, 32, 33, 64, 97])
+def test_spans_around_a_tiles_length(late, n):
+    """The last tile is moved back over keys that were taken, and never over the padding."""
+    index = torch.arange(n + 5, device=DEVICE)[None]
+    key_mask = (index >= 3) & (index < n + 3)
+    q, k, v = make_qkv(n + 5, n + 5, heads=(2, 1), dim=128, dtype=torch.bfloat16)
+    k, v = (x.masked_fill(~key_mask[:, None, :, None], torch.nan) for x in (k, v))
+    with configs.trying(KEY, tiles.Tiles(64, 32, 4, 3, late=late)):
+        assert_parity("triton", q, k, v, *two_segments(n + 5, key_mask=key_mask))
+
+
+@pytest.mark.parametrize("level", [-8192, -1024, -520, -500, 0, 1000, 1024, 8192])
+def test_a_late_loop_at_any_level_of_scores(level):
+    """`level` is in powers of two. The sums are exact, so that the loop's errors alone show."""
+    q, k, v = make_qkv(100, 100, heads=(1, 1), dim=128, dtype=torch.float16)
+    q, k = q.round(), k.round()
+    q[..., 0], k[..., 0] = 8, level
+    with configs.trying(KEY, tiles.Tiles(64, 32, 4, 3, late=True)):
+        out = tvai_mca.attention(q, k, v, scale=math.log(2) / 8, window=20, backend="triton")
+    q[..., 0] = 0  # which changes no weight
+    exact, eager = (
+        eager_attention(*qkv, tvai_mca.Layout(), scale=math.log(2) / 8, window=20)
+        for qkv in ([x.double() for x in (q, k, v)], (q, k, v))
+    )
+    assert_close(out, exact, eager)
 
 
 def test_tma_gives_way_where_it_cannot_load(tma):
