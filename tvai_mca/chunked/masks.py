@@ -32,18 +32,21 @@ def write_out(
 
 def masks_of(plan: Plan, n_keys: int) -> Masks:
     """For a plan on a CPU. A model's layers share the result, as do their backward passes."""
-    tables = plan.rows_by_query(), plan.key_order, plan.forks
+    tables = plan.rows, plan.query_order, plan.key_order, plan.forks
     contents = (None if x is None else x.int().numpy().tobytes() for x in tables)
     return _masks_of(len(plan.rows), n_keys, *contents)
 
 
 @functools.lru_cache(maxsize=2)
 def _masks_of(batch: int, n_keys: int, *contents: bytes | None) -> Masks:
-    rows, key_order, forks = (
+    rows, query_order, key_order, forks = (
         None if x is None else np.frombuffer(x, np.int32).reshape(batch, 1, 1, -1) for x in contents
     )
     assert rows is not None
-    start, stop, _ = np.split(rows.reshape(batch, PLANES, -1, 1), PLANES, axis=1)
+    rows = rows.reshape(batch, 1, PLANES, -1)
+    if query_order is not None:  # `rows_by_query` would sort at every call, outside the cache
+        rows = np.take_along_axis(rows, query_order.argsort(), axis=3)
+    start, stop, _ = np.split(rows.swapaxes(2, 3), PLANES, axis=3)
     slots = np.tile(np.arange(n_keys, dtype=np.int32), (batch, 1, 1, 1))
     if key_order is not None:
         slots[..., : key_order.shape[3]] = key_order[..., :n_keys].argsort()
