@@ -53,10 +53,10 @@ def forward_kernel(
     described = None if k_described is None else (k_described, v_described)
     keys = Keys(k, v, head // SPEC.group, tables, Rotary(None, None, 0), described)
     state = empty_softmax(SPEC.block_d, SPEC)
+    span = key_span(rows.start, rows.stop, rows.fork)
     if SPEC.late:
-        state = walk_late(state, (queries, keys), tables, rows, SPEC)
+        state = walk_late(state, (queries, keys), span, tables, rows, SPEC)
     else:
-        span = key_span(rows.start, rows.stop, rows.fork)
         state = walk_keys(_walk, state, (queries, keys), span, tables, rows, SPEC)
 
     store_tile(out, entry, head, rows.query, valid, finish_softmax(state, live), SPEC)

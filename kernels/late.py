@@ -12,16 +12,15 @@ All the tiles share one loop, so its pipeline of loads fills once, and a branch 
 import triton
 import triton.language as tl
 
-from tvai_mca.kernels.schedule import Span, Tile, key_span, lookups, stages, uniform, walk_keys
+from tvai_mca.kernels.schedule import Span, Tile, lookups, stages, uniform, walk_keys
 from tvai_mca.kernels.score import soft_cap
 from tvai_mca.kernels.softmax import FUSABLE, Softmax, Weights, dot, take_scores, take_values
 from tvai_mca.kernels.step import attend, load_keys, modify
 
 
 @triton.jit
-def walk_late(start, context, tables, rows, SPEC: tl.constexpr):
+def walk_late(start, context, span, tables, rows, SPEC: tl.constexpr):
     """As `walk_keys` over `attend`. What the quick loop cannot finish, a careful one does anew."""
-    span = key_span(rows.start, rows.stop, rows.fork)
     # A row keeps its first peak while its tiles are all masked, so that must suit a hasty softmax.
     floor = -0.5 * FUSABLE / context[0].scale
     state = Softmax(tl.maximum(start.peak, floor), start.total, start.weighted)

@@ -27,12 +27,12 @@ def spy(monkeypatch, module, name):
     return calls
 
 
-@pytest.fixture
-def tma(monkeypatch):
+@pytest.fixture(params=[False, True], ids=["in-order", "late"])
+def tma(request, monkeypatch):
     """Turn TMA on, and count the descriptors that are made."""
     if not KEY.startswith(("sm90", "sm100")):
         pytest.skip("TMA is offered from sm_90 on")
-    with configs.trying(KEY, tiles.SHIPPED[KEY]._replace(tma=True)):
+    with configs.trying(KEY, tiles.SHIPPED[KEY]._replace(tma=True, late=request.param)):
         yield spy(monkeypatch, forward, "describe")
 
 
