@@ -28,7 +28,4 @@ def launch_plain(dtype: torch.dtype, dim: int) -> None:
     """Launch it with the tiles of our forward kernel."""
     x = torch.zeros(1, 1, 640, dim, dtype=dtype)
     _, tiles = configs.specify("forward", x, x)
-    plain_kernel[(1,)](
-        x, x, x, x, 0.1, dim, tiles.block_m, tiles.block_n,
-        num_warps=tiles.warps, num_stages=tiles.stages,
-    )  # fmt: skip
+    plain_kernel[(1,)](x, x, x, x, 0.1, dim, tiles.block_m, tiles.block_n, **tiles.options())

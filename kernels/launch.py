@@ -44,8 +44,7 @@ def launch(kernel: Any, grid: tuple[int, ...], spec: Spec, tiles: Tiles, *args: 
     if (known := _compiled.get(frozen)) is not None:
         known[0][(*grid, 1, 1)](*args, spec)
         return
-    options = {"maxnreg": tiles.registers} if tiles.registers else {}
-    compiled = kernel[grid](*args, spec, num_warps=tiles.warps, num_stages=tiles.stages, **options)
+    compiled = kernel[grid](*args, spec, **tiles.options())
     if compiled is not None:  # the interpreter compiles nothing
         if len(_compiled) >= _MOST_KEYS:
             _compiled.clear()

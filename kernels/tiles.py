@@ -42,6 +42,11 @@ class Tiles(NamedTuple):
     def count_n(self, n_keys: int) -> int:
         return -(-n_keys // self.block_n)
 
+    def options(self) -> dict[str, int]:
+        """The compiler's options. Triton 3.10 will not fuse multiply-adds unless it is asked to."""
+        options = {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True}
+        return options | {"maxnreg": self.registers} if self.registers else options
+
     def __str__(self) -> str:
         parts = [f"{self.block_m}×{self.block_n}, {self.warps} warps, {self.stages} stages"]
         parts += [f"{self.registers} registers"] * (self.registers > 0)

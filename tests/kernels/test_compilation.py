@@ -149,6 +149,20 @@ print(len(set(kernels)), *repeats)
     assert run("-c", program).split() == ["5", *["True"] * 5]
 
 
+def test_multiply_adds_are_fused_whatever_tritons_default(monkeypatch):
+    monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "0")
+    program = """
+import torch
+from tvai_mca.benchmarks.compiler import compile_only
+from tvai_mca.kernels.rope import rotate
+
+with compile_only("sm80") as kernels:
+    rotate(torch.zeros(1, 1, 40, 32), torch.zeros(1, 40, 32), torch.zeros(1, 40, 32))
+print(kernels[0].asm["ptx"])
+"""
+    assert "fma.rn.f32" in run("-c", program)
+
+
 def test_the_unmasked_loop_is_as_short_as_a_plain_kernels():
     options = "--targets sm90 --dims 128 --features boost --passes prefill plain --json"
     ours, plain = map(json.loads, run("-m", "benchmarks.compiler", *options.split()).splitlines())
