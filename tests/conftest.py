@@ -35,6 +35,10 @@ def pytest_collection_finish():
     gc.set_threshold(20_000)
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton 3.9 reports its frozen objects as leaks
+
+
 def pytest_generate_tests(metafunc):
     if "rng" in metafunc.fixturenames:
         metafunc.parametrize("rng", range(metafunc.config.getoption("draws")), indirect=True)
