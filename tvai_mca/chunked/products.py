@@ -14,7 +14,7 @@ from torch import Tensor
 # With fewer elements to read or more rows, the usual products are as fast. For the scores that
 # takes fewer rows with several threads, or with keys that are in the CPU's cache from widening.
 _MANY_ELEMENTS, _FEW_ROWS, _FEWEST_ROWS = 2**15, 8, 2
-# From torch 2.16 on, the BLAS is that fast for the scores of all but a single row.
+# With the BLAS of torch 2.16, the other form of the scores gains only for a single row.
 _NEWER_BLAS = torch.__version__ >= "2.16"
 # A product adds its terms one after another, so its rounding grows with their number.
 _MOST_TERMS = 2**14
