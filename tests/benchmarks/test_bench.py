@@ -80,7 +80,7 @@ def test_bench_on_a_given_shape_writes_resumes_and_refuses_another_setup(capsys,
 
 
 def test_a_file_of_one_suite_opens(tmp_path):
-    ((device, suites), *_) = report.load(report.RESULTS).items()
+    device, suites = next(own for own in report.load(report.RESULTS).items() if "twin" in own[1])
     lone = {key: value for key, value in suites["twin"].items() if key != "backend"}
     (tmp_path / "cpu-twin.json").write_text(json.dumps(lone))
     assert report.summary(suites["twin"]) in report.sections(report.load(tmp_path)[device], "")[-1]
