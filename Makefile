@@ -2,14 +2,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
 COMPILATION := tests/kernels/test_compilation.py
+FAMILIES := tests/models/test_families.py
 
-.PHONY: demo test test-compile test-vllm lint benchmark gpu-report
+.PHONY: demo test test-families test-compile test-vllm lint benchmark gpu-report
 
 demo: .venv/cli
 	$(BIN)/tvai-mca describe --preset smolvlm-256m $(ARGS)
 
 test: .venv/test
-	$(BIN)/python -m pytest -n 2 --ignore=$(COMPILATION) $(ARGS)
+	$(BIN)/python -m pytest -n 2 --ignore=$(FAMILIES) --ignore=$(COMPILATION) $(ARGS)
+
+test-families: .venv/test
+	$(BIN)/python -m pytest -n 2 $(FAMILIES) $(ARGS)
 
 test-compile: .venv/test
 	$(BIN)/python -m pytest -n 2 $(COMPILATION) $(ARGS)
