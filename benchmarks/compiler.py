@@ -59,17 +59,13 @@ class Loop:
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """One compiled kernel. Registers and loops are read for NVIDIA targets only.
-
-    `ptx_loops` has the loops' lengths before the assembler, whose choices move them by a few.
-    """
+    """One compiled kernel. Registers and loops are read for NVIDIA targets only."""
 
     kernel: str
     shared_bytes: int
     registers: int = 0
     serialised: bool = False
     loops: tuple[Loop, ...] = ()
-    ptx_loops: tuple[int, ...] = ()
 
 
 def kind_of(target: str) -> str:
@@ -128,18 +124,13 @@ def inspect(kernel: Any) -> Report:
             ptx.write_text(kernel.asm["ptx"])
             log = _run(ptxas.path, "-v", f"--gpu-name={arch}", ptx, "-o", cubin)
     registers = int(re.findall(r"REG:(\d+)", usage)[0])
-    loops = tuple(_loops(listing)), _ptx_loops(kernel.asm["ptx"])
-    return Report(kernel.name, kernel.metadata.shared, registers, "serialized" in log, *loops)
+    loops = tuple(_loops(listing))
+    return Report(kernel.name, kernel.metadata.shared, registers, "serialized" in log, loops)
 
 
 def _run(*command: str | Path) -> str:
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     return done.stdout + done.stderr
-
-
-def _ptx_loops(ptx: str) -> tuple[int, ...]:
-    pattern = r"(\$L__BB\w+):[^;$]*Inner Loop Header(.*?)bra\S*\s+\1;"
-    return tuple(body.count(";") for _, body in re.findall(pattern, ptx, re.S) if "mma" in body)
 
 
 def _loops(listing: str) -> Iterator[Loop]:

@@ -62,13 +62,13 @@ def test_main_loops_are_clean(target, dim, features, dtype):
 
 
 def test_tiles_without_a_boosted_row_pay_nothing_for_the_tables():
-    """The boosted loops grow, and the two plain ones do not. The slack is the compiler's."""
+    """The boosted loops grow, and the two plain ones do not. The slack is the assembler's."""
     papers = compile_kernels("sm90", 128, "boost mca", "bfloat16")
     learning = compile_kernels("sm90", 128, "tables mca", "bfloat16")
     assert not any(loop["spills"] for report in learning.values() for loop in report["loops"])
     for name in ("forward", "dq", "dkdv"):
-        pairs = zip(papers[name]["ptx_loops"], learning[name]["ptx_loops"], strict=True)
-        growth = sorted(after / before for before, after in pairs)
+        pairs = zip(papers[name]["loops"], learning[name]["loops"], strict=True)
+        growth = sorted(after["instructions"] / before["instructions"] for before, after in pairs)
         assert growth[1] <= 1.01 < growth[2], (name, growth)
 
 
