@@ -11,19 +11,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-# With fewer elements to read or more rows, the usual products are as fast. For the scores that
-# takes fewer rows with several threads, or with keys that are in the CPU's cache from widening.
-_MANY_ELEMENTS, _FEW_ROWS, _FEWEST_ROWS = 2**15, 8, 2
-# With the BLAS of torch 2.16, the other form of the scores gains only for a single row.
-_NEWER_BLAS = torch.__version__ >= "2.16"
+# With fewer elements to read or more rows, the usual products are as fast.
+_MANY_ELEMENTS, _FEW_ROWS = 2**15, 8
+# The same limit for the scores: on one thread, and with several or with keys that are in the CPU's
+# cache from widening. The BLAS of torch 2.16 needs no help from two rows on.
+_SERIAL_ROWS, _FEWEST_ROWS = (1, 1) if torch.__version__ >= "2.16" else (_FEW_ROWS, 2)
 # A product adds its terms one after another, so its rounding grows with their number.
 _MOST_TERMS = 2**14
 
 
 def scores(q: Tensor, k: Tensor, keys: slice, scale: float) -> Tensor:
     """scale · q·k, in float32 or wider."""
-    few_rows = _FEW_ROWS if k.itemsize >= 4 and torch.get_num_threads() == 1 else _FEWEST_ROWS
-    few_rows = 1 if _NEWER_BLAS else few_rows
+    few_rows = _SERIAL_ROWS if k.itemsize >= 4 and torch.get_num_threads() == 1 else _FEWEST_ROWS
     k = flat(k, keys)
     heads, _, dim = k.shape
     q = widen(q).reshape(heads, -1, dim)
