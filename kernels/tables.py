@@ -120,6 +120,8 @@ def row_queries(tables, rows, valid):
 
 @triton.jit
 def key_tokens(tables, slots, valid):
+    if tables.plan.key_order is not None and valid is None:
+        slots = slots.to(tl.uint32)  # on Triton 3.9, signed ones lengthen dq's unmasked loop
     return permute(tables.plan.key_order, tables.batch, tables.n_slots, slots, valid)
 
 
