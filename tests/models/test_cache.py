@@ -228,22 +228,43 @@ def test_functionalised_decoding_updates_the_cache():
     assert_matches_two_pass(output, oracle("llava"), batch, TVAI)
 
 
-@pytest.mark.parametrize("given", [False, True], ids=["generate's", "user's"])
-def test_a_compiled_prefill_allocates_no_cache_inside_its_graph(given):
-    """A CUDA graph's next replay would overwrite it."""
-    operations = set()
+class Graphs(list):
+    """A backend for torch.compile, which notes the operations of a graph each time that it runs."""
 
-    def backend(graph, inputs):
-        operations.update(str(node.target) for node in graph.graph.nodes)
-        return graph.forward
+    def __call__(self, graph, inputs):
+        operations = [str(node.target) for node in graph.graph.nodes]
+        return lambda *args: self.append(operations) or graph.forward(*args)
 
-    model, batch = ours("llava"), make_batch("llava", "9", "5")
-    options = compiled(backend, fullgraph=False)
-    if given:
-        options |= {"cache_implementation": None, CACHE: transformers.StaticCache(model.config, 64)}
-    assert_same(generate(model, batch, prefill_chunk_size=5, **options), generate(model, batch))
-    assert "index_copy_" in operations
-    assert "new_empty" not in operations
+    def attentions(self):
+        counts = (sum("tvai_mca.attention" in name for name in graph) for graph in self)
+        return [count for count in counts if count]
+
+    def allocate(self):
+        """A CUDA graph's next replay would overwrite a cache that was made inside it."""
+        return any("new_empty" in graph for graph in self)
+
+
+def test_steps_are_still_compiled_after_a_prefill_in_chunks():
+    model, batch, graphs = ours("llava"), make_batch("llava", "9", "5"), Graphs()
+    options = compiled(lambda *args: graphs(*args), fullgraph=False)  # generate copies an object
+    output = generate(model, batch, 3, prefill_chunk_size=5, **options)
+    assert_same(output, generate(model, batch, 3))
+    assert graphs.attentions() == [3] * 4  # every layer, in two chunks and two steps
+    assert not graphs.allocate()
+
+
+@pytest.mark.parametrize(("part", "attentions"), [("model", [3, 3]), ("layer", [1, 1, 1])])
+def test_the_users_own_compilation_leaves_a_static_cache_outside_its_graphs(part, attentions):
+    model, batch, graphs = ours("llava"), make_batch("llava", "9", "5"), Graphs()
+    expected, module = generate(model, batch, 3), model
+    if part == "layer":
+        module = model.get_decoder().layers[0]
+    torch.compiler.reset()
+    module.forward = torch.compile(module.forward, backend=graphs)
+    cache = {CACHE: transformers.StaticCache(model.config, 64)}
+    assert_same(generate(model, batch, 3, disable_compile=True, **cache), expected)
+    assert graphs.attentions() == attentions
+    assert not graphs.allocate()
 
 
 @pytest.mark.parametrize("backend", ["torch", "reference"])

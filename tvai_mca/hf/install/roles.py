@@ -10,12 +10,12 @@ from typing import Any
 
 from tvai_mca.hf.compat import CHECK_KEYWORDS, GET_PROCESSORS
 from tvai_mca.hf.decoding import generate
-from tvai_mca.hf.install.wrap import Stock, wrap
+from tvai_mca.hf.install.wrap import Stock, shared, wrap
 from tvai_mca.hf.runtime import decoder, recurrent, request
 
 _WRAPPERS: dict[str, dict[str, Any]] = {
     # The innermost model that sees token ids. peft calls `forward`, and accelerate replaces it.
-    "reader": dict.fromkeys(["__call__", "forward"], request.send_along),
+    "reader": dict.fromkeys(["__call__", "forward"], shared(request.send_along)),
     "decoder": {"__call__": decoder.run},
     "mixer": {"__call__": recurrent.mix},
     "generator": {
@@ -57,6 +57,7 @@ def _wrap_class(cls: Any, name: str) -> None:
     attribute = f"tvai_{name}"
 
     def for_holders(wrapper: Callable[..., Any]) -> Callable[..., Any]:
+        @shared
         def choose(stock: Stock, module: Any, /, *args: Any, **kwargs: Any) -> Any:
             role = getattr(module, attribute, None)
             if role is None or role.cls is not cls:  # a subclass has wrappers of its own

@@ -28,10 +28,14 @@ from tvai_mca.method.branch import OwnPrompt
 
 
 class _Planned(NamedTuple):
-    """The decoder's keywords, and what takes the pass in and gives the caller's output."""
+    """The decoder's keywords, and what takes the pass in and gives the caller's output.
+
+    allocates: whether it makes a static cache's buffers, which would break a graph in every layer.
+    """
 
     keywords: dict[str, Any]
     finish: Callable[[Any], Any]
+    allocates: bool = False
 
 
 def run(stock: Callable[..., Any], decoder: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -57,7 +61,10 @@ def run(stock: Callable[..., Any], decoder: Any, /, *args: Any, **kwargs: Any) -
         return stock(decoder, *args, **kwargs)
     inputs = by_name(decoder, "forward", args, kwargs)
     planned = _plan(decoder, inputs)
-    output = _finish(planned, stock(decoder, **planned.keywords))
+    if planned.allocates:
+        output = _run_uncompiled(stock, decoder, planned)
+    else:
+        output = _finish(planned, stock(decoder, **planned.keywords))
     return output if option(inputs, decoder.config, "return_dict") else output.to_tuple()
 
 
@@ -80,6 +87,11 @@ def _plan(decoder: Any, inputs: dict[str, Any]) -> _Planned:
 @torch.compiler.disable
 def _finish(planned: _Planned, output: Any) -> Any:
     return planned.finish(output)
+
+
+@torch.compiler.disable
+def _run_uncompiled(stock: Callable[..., Any], decoder: Any, planned: _Planned) -> Any:
+    return planned.finish(stock(decoder, **planned.keywords))
 
 
 def _plan_step(decoder: Any, sequence: Sequence, keywords: dict[str, Any], cache: Any) -> _Planned:
@@ -144,7 +156,9 @@ def _plan_prefill(
     real = None
     if anatomy.recurrent:
         real = take(course.history.tokens.real, course.row_tokens).to(device)
-    return _Planned(_for_pass(keywords, rows, prefill, real), finish)
+    stores = () if sequence is None else sequence.stores
+    allocates = any(store.static and not store.buffers for store in stores)
+    return _Planned(_for_pass(keywords, rows, prefill, real), finish, allocates)
 
 
 def _tokens(keywords: dict[str, Any]) -> Tensor:
