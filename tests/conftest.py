@@ -23,11 +23,15 @@ os.environ["TVAI_MCA_CACHE"] = os.devnull  # no tuned tiles of this user's
 torch.backends.cudnn.allow_tf32 = False  # in the towers' convolutions
 
 collect_ignore = ["vllm"]  # for `make test-vllm`
-pytest_plugins = ["tests.support.commands"]
 
 
 def pytest_addoption(parser):
     parser.addoption("--draws", type=int, default=40, help="the cases that each property draws")
+
+
+def pytest_configure(config):
+    if not config.getoption("numprocesses", None):  # workers would wait while it loads transformers
+        config.pluginmanager.import_plugin("tests.support.commands")
 
 
 def pytest_collection_finish():

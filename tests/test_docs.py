@@ -21,10 +21,12 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
 
 
+@pytest.mark.xdist_group("smolvlm")  # which starts first, so no worker ends on a long test
 def test_python(tmp_path, monkeypatch, capsys):
     pytest.importorskip("inflect")
     pytest.importorskip("skimage")
     smolvlm.require()
+    smolvlm.see_each_picture_once(monkeypatch)
     monkeypatch.chdir(tmp_path)
     (tmp_path / "synonyms.txt").write_text(SYNONYMS)
     auto = transformers.AutoModelForImageTextToText  # many CPUs take minutes over bfloat16

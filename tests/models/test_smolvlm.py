@@ -24,18 +24,9 @@ LAYERS = {"text_layers": range(5, 20), "image_layers": range(9, 29)}
 
 @pytest.fixture(scope="module")
 def loaded():
-    """Its vision tower is transformers' own, and the slowest part. So it sees each picture once."""
-    model, seen = smolvlm.load(), {}
-    encode = model.model.vision_model.encoder.forward
-
-    def remembered(inputs_embeds, **keywords):
-        keys = [picture.cpu().numpy().tobytes() for picture in inputs_embeds]
-        if not seen.keys() >= set(keys):
-            seen.update(zip(keys, encode(inputs_embeds, **keywords)[0], strict=True))
-        return transformers.modeling_outputs.BaseModelOutput(torch.stack([seen[k] for k in keys]))
-
-    model.model.vision_model.encoder.forward = remembered
-    return model
+    with pytest.MonkeyPatch.context() as patch:
+        smolvlm.see_each_picture_once(patch)
+        yield smolvlm.load()
 
 
 @pytest.fixture

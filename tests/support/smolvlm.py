@@ -7,6 +7,7 @@ import huggingface_hub
 import pytest
 import torch
 import transformers
+from transformers.models.idefics3.modeling_idefics3 import Idefics3Encoder
 
 from tests.support.devices import DEVICE
 from tvai_mca.benchmarks.tiny_models import make_model
@@ -44,6 +45,19 @@ def load():
     return transformers.AutoModelForImageTextToText.from_pretrained(
         SMOLVLM, attn_implementation="tvai_triton", dtype=torch.float32
     ).to(DEVICE)
+
+
+def see_each_picture_once(patch):
+    """The vision tower is transformers' own, and the slowest part."""
+    encode, seen = Idefics3Encoder.forward, {}
+
+    def remembered(self, inputs_embeds, **keywords):
+        keys = [picture.detach().cpu().numpy().tobytes() for picture in inputs_embeds]
+        if not seen.keys() >= set(keys):
+            seen.update(zip(keys, encode(self, inputs_embeds, **keywords)[0].detach(), strict=True))
+        return transformers.modeling_outputs.BaseModelOutput(torch.stack([seen[k] for k in keys]))
+
+    patch.setattr(Idefics3Encoder, "forward", remembered)
 
 
 def save_tiny(folder):
