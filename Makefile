@@ -4,13 +4,16 @@ BIN := .venv/bin
 COMPILATION := tests/kernels/test_compilation.py
 FAMILIES := tests/models/test_families.py
 
-.PHONY: demo test test-families test-compile test-vllm lint benchmark gpu-report
+.PHONY: demo test test-slow test-families test-compile test-vllm lint benchmark gpu-report
 
 demo: .venv/cli
 	$(BIN)/tvai-mca describe --preset smolvlm-256m $(ARGS)
 
 test: .venv/test
-	$(BIN)/python -m pytest -n 2 --ignore=$(FAMILIES) --ignore=$(COMPILATION) $(ARGS)
+	$(BIN)/python -m pytest -n 2 -m "not slow" --ignore=$(FAMILIES) --ignore=$(COMPILATION) $(ARGS)
+
+test-slow: .venv/test
+	$(BIN)/python -m pytest -n 2 -m slow $(ARGS)
 
 test-families: .venv/test
 	$(BIN)/python -m pytest -n 2 $(FAMILIES) $(ARGS)

@@ -265,6 +265,7 @@ def test_the_benchmark_runs_both_ways(model, coco, capsys):
     assert loop[-3] == ours[-3]  # words
 
 
+@pytest.mark.slow
 def test_two_processes_write_the_samples_that_a_resumed_one_does(cli, model, coco, tmp_path):
     how = *model, "--temperature", 1, "--batch-size", 2
     one, two, other = (str(tmp_path / f"{name}.csv") for name in ("one", "two", "other"))

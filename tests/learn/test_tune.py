@@ -92,6 +92,7 @@ def test_a_run_that_is_cut_short_ends_as_a_whole_one_does(cli, tune, looks, tmp_
     assert not torch.equal(learned(folder), learned(tmp_path / "whole"))
 
 
+@pytest.mark.slow
 def test_two_processes_learn_one_table_and_share_the_report(tune, tmp_path):
     out = in_two_processes(*tune, "--batch-size", 1, "--output", tmp_path)
     assert out.count("On 2 other photos") == 1

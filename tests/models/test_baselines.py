@@ -66,6 +66,7 @@ def test_the_kernels():
     check(ours("llava", PAI, "triton"), "llava", make_batch("llava", "3I4", "2I1"), PAI, 2)
 
 
+@pytest.mark.slow
 def test_a_static_cache_compiles_each_step_whole():
     batch = make_batch("llava", "3I4", "2I1")
     check(ours("llava", PAI), "llava", batch, PAI, **compiled("eager"))

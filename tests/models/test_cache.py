@@ -194,6 +194,7 @@ def test_decode_steps_copy_no_keys():
     assert 0 < max(copies.sizes) < keys.numel() / 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "method"),
     [
@@ -222,6 +223,7 @@ def test_decoding_compiles_once_as_one_graph(family, method):
     assert not {"item", "tolist", "cpu", "nonzero"} & set(names)
 
 
+@pytest.mark.slow
 def test_functionalised_decoding_updates_the_cache():
     batch = make_batch("llava", "3I4")
     output = generate(ours("llava"), batch, **compiled("aot_eager"))
@@ -244,6 +246,7 @@ class Graphs(list):
         return any("new_empty" in graph for graph in self)
 
 
+@pytest.mark.slow
 def test_steps_are_still_compiled_after_a_prefill_in_chunks():
     model, batch, graphs = ours("llava"), make_batch("llava", "9", "5"), Graphs()
     options = compiled(lambda *args: graphs(*args), fullgraph=False)  # generate copies an object
@@ -253,6 +256,7 @@ def test_steps_are_still_compiled_after_a_prefill_in_chunks():
     assert not graphs.allocate()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("part", "attentions"), [("model", [3, 3]), ("layer", [1, 1, 1])])
 def test_the_users_own_compilation_leaves_a_static_cache_outside_its_graphs(part, attentions):
     model, batch, graphs = ours("llava"), make_batch("llava", "9", "5"), Graphs()

@@ -193,6 +193,7 @@ def test_prompt_tuning_keeps_mca_and_is_refused_by_generate(tmp_path):
         model.generate(**make_batch("llava", "5"), max_new_tokens=1)
 
 
+@pytest.mark.slow
 def test_without_the_package_loading_says_to_import_it(tmp_path):
     for family in WITH_MCA:
         ours(family, with_mca(TVAI, family)).save_pretrained(tmp_path / family)

@@ -86,6 +86,7 @@ def test_search_follows_the_two_pass_scores(family, method, options):
         assert_close(actual.sequences_scores, expected.sequences_scores)
 
 
+@pytest.mark.slow
 def test_compiled_steps_keep_the_order():
     batch = make_batch("llava", "3I4", "2I1")
     actual = generate(ours("llava"), batch, 7, **PENALTIES, **compiled("aot_eager"))

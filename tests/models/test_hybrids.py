@@ -44,12 +44,14 @@ def test_chunked_prefill(family, method, size):
     assert_same(generate(model, batch, prefill_chunk_size=size), generate(model, batch))
 
 
+@pytest.mark.slow
 def test_compiled_steps(family):
     batch = make_batch(family, "3I4")
     output = generate(ours(family), batch, **compiled("aot_eager", fullgraph=False))
     assert_matches_two_pass(output, oracle(family), batch, TVAI)
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_a_compiled_forward(family):
     model, batch = ours(family), make_batch(family, "9")

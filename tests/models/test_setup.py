@@ -66,6 +66,7 @@ def test_name_turns_every_text_layer_on_and_then_off(calls, name, when):
     assert_matches_two_pass(generate(model, batch), oracle("llava"), batch, TVAI)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", ["transformers.modeling_utils", "tvai_mca"])
 def test_either_import_order(first):
     program = (
@@ -77,6 +78,7 @@ def test_either_import_order(first):
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
 
 
+@pytest.mark.slow
 def test_importing_us_leaves_other_imports_alone(tmp_path):
     (tmp_path / "peft").mkdir()
     (tmp_path / "peft/__init__.py").write_text("text = 'not the real one'")
@@ -103,6 +105,7 @@ def test_the_method_is_free_of_transformers():
     assert not [name for name in imports if name.startswith(("transformers", "tvai_mca.hf"))]
 
 
+@pytest.mark.slow
 def test_a_pickled_model_works_in_a_new_process(tmp_path):
     model, batch = ours("smolvlm"), make_batch("smolvlm", "3I4")
     torch.save((model, batch, generate(ours("smolvlm"), batch).logits), tmp_path / "model.pt")

@@ -43,6 +43,7 @@ def test_either_table_works_alone(left_out):
     assert_matches_two_pass(generate(ours("llava", method), batch), oracle("llava"), batch, method)
 
 
+@pytest.mark.slow
 def test_compiled_steps_take_tables():
     batch = make_batch("llava", "3I4")
     output = generate(ours("llava", TABLES), batch, **compiled("aot_eager"))

@@ -140,6 +140,7 @@ def test_trainer_with_lora_and_checkpointing_saves_mca(tmp_path):
     assert loaded.config.tvai_mca["positions"] == "manhattan"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(DEVICE != "cpu", reason="runs gloo on the CPU")
 def test_two_processes(tmp_path):
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone"]

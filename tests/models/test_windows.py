@@ -118,6 +118,7 @@ def test_cropping_keeps_what_it_can_and_refuses_the_rest():
         generate(model, per_token(batch), 1, **{CACHE: cache_of(first)})
 
 
+@pytest.mark.slow
 def test_eviction_does_not_compile_the_step_again():
     graphs, batch = [], make_batch("gemma3", LONG)
     options = compiled(lambda graph, _: graphs.append(graph) or graph.forward)

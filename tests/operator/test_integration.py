@@ -84,6 +84,7 @@ def test_selective_checkpointing_sees_one_operator(backend):
     assert torch.ops.tvai_mca.attention.default in seen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("inside", [False, True], ids=["layout-outside", "layout-inside"])
 def test_compile_as_one_graph(backend, inside):
     torch.compiler.reset()
@@ -105,6 +106,7 @@ def test_compile_as_one_graph(backend, inside):
         )
 
 
+@pytest.mark.slow
 def test_compile_with_every_option(backend):
     torch.compiler.reset()
     layout, _ = two_segments(20, boost_from=tensor([15]))
