@@ -247,12 +247,17 @@ class Graphs(list):
 
 
 @pytest.mark.slow
-def test_steps_are_still_compiled_after_a_prefill_in_chunks():
+@pytest.mark.parametrize("given", [False, True], ids=["generate's", "user's"])
+def test_steps_are_still_compiled_after_a_prefill_in_chunks(given):
     model, batch, graphs = ours("llava"), make_batch("llava", "9", "5"), Graphs()
     options = compiled(lambda *args: graphs(*args), fullgraph=False)  # generate copies an object
-    output = generate(model, batch, 3, prefill_chunk_size=5, **options)
-    assert_same(output, generate(model, batch, 3))
-    assert graphs.attentions() == [3] * 4  # every layer, in two chunks and two steps
+    if given:
+        options |= {"cache_implementation": None, CACHE: transformers.StaticCache(model.config, 64)}
+    output = generate(model, batch, prefill_chunk_size=5, **options)
+    assert_same(output, generate(model, batch))
+    # Every layer in each chunk and step, but for a first chunk that allocates the user's cache.
+    assert graphs.attentions() == [3] * (len(output.logits) + 1 - given)
+    assert any("index_copy_" in graph for graph in graphs)
     assert not graphs.allocate()
 
 
